@@ -1,0 +1,1 @@
+"""Trainshed shares GPUs between teams that train models."""

@@ -1,0 +1,1 @@
+"""The kinds: their fields, defaults and validation, and how manifests are read."""

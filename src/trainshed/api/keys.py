@@ -1,0 +1,57 @@
+"""Labels, annotations and names that more than one package reads."""
+
+GPU = "nvidia.com/gpu"
+HOSTNAME = "kubernetes.io/hostname"
+
+# Labels that users put on jobs.
+QUEUE_NAME = "kueue.x-k8s.io/queue-name"
+PRIORITY_CLASS = "kueue.x-k8s.io/priority-class"
+MAX_EXEC_TIME = "kueue.x-k8s.io/max-exec-time-seconds"
+
+# Annotations that users put on jobs.
+GRACE = "trainshed.dev/grace"
+"""A duration: how long the pods get to stop. It wins over their `terminationGracePeriodSeconds`."""
+RETRIES = "trainshed.dev/retries"
+"""How many times the gang restarts after a failure. It wins over the manifest's restart limits."""
+CANCEL = "trainshed.dev/cancel"
+
+# Annotations that administrators put on ClusterQueues. The first two are durations, the others counts.
+MIN_RUN_TIME = "trainshed.dev/min-run-time"
+PREEMPTION_DELAY = "trainshed.dev/preemption-delay"
+MAX_RUNNING_JOBS = "trainshed.dev/max-running-jobs"
+MAX_JOBS_PER_USER = "trainshed.dev/max-jobs-per-user"
+MAX_GPUS_PER_USER = "trainshed.dev/max-gpus-per-user"
+
+# The server stamps these, and they never change.
+OWNER = "trainshed.dev/owner"
+SUBMISSION = "trainshed.dev/submission"
+"""On a job and its pods: the Secret that holds the submitter's environment and folder."""
+
+# Labels on a job's Workload and pods.
+JOB_NAME = "trainshed.dev/job-name"
+JOB_UID = "trainshed.dev/job-uid"
+"""A Workload with this label is one of our jobs', and gets nodes as well as quota."""
+ROLE = "trainshed.dev/role"
+ATTEMPT = "trainshed.dev/attempt"
+RANK = "trainshed.dev/rank"
+
+# Annotations on a job's Workload.
+RUNTIME = "trainshed.dev/runtime"
+"""JSON: the runtime as it was at submission."""
+RECORD = "trainshed.dev/record"
+"""JSON: the job's state and attempts. See `trainshed.api.record`."""
+PLACEMENT = "trainshed.dev/placement"
+"""JSON: the node and GPUs of each pod. See `trainshed.api.placement`."""
+
+# Annotations on pods.
+SLOT = "trainshed.dev/slot"
+"""Which of its role's places the pod takes, from 0."""
+NOTICE = "trainshed.dev/notice"
+"""The time by which the pod must have stopped. Jobs read it through `trainshed.training`."""
+STOP = "trainshed.dev/stop"
+"""The pod is being stopped, and gets this many seconds between SIGTERM and SIGKILL."""
+
+DEVICES = "trainshed.dev/devices"
+"""GPU ids, separated by commas. On a Node: those that it has. On a pod: those that are the pod's."""
+UNAVAILABLE_DEVICES = "trainshed.dev/unavailable-devices"
+"""On a Node, JSON: for each GPU that may not be handed out, why not."""

@@ -1,0 +1,90 @@
+"""Reading and editing Kubernetes-style documents.
+
+A document that has been stored is shared, so it is never changed in place: the `with_` functions return copies.
+"""
+
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from typing import Any
+
+Json = dict[str, Any]
+
+
+def dig(document: Any, *path: str, default: Any = None) -> Any:
+    """The value at a path of keys, or the default if any step is missing or null."""
+    for key in path:
+        document = document.get(key)
+        if document is None:
+            return default
+    return document
+
+
+def name_of(obj: Json) -> str:
+    return str(obj["metadata"]["name"])
+
+
+def namespace_of(obj: Json) -> str:
+    return str(obj["metadata"].get("namespace", ""))
+
+
+def uid_of(obj: Json) -> str:
+    return str(obj["metadata"]["uid"])
+
+
+def labels_of(obj: Json) -> Mapping[str, str]:
+    return obj.get("metadata", {}).get("labels") or {}
+
+
+def annotations_of(obj: Json) -> Mapping[str, str]:
+    return obj.get("metadata", {}).get("annotations") or {}
+
+
+def is_deleting(obj: Json) -> bool:
+    return "deletionTimestamp" in obj["metadata"]
+
+
+def with_metadata(obj: Json, **fields: Any) -> Json:
+    return obj | {"metadata": obj.get("metadata", {}) | fields}
+
+
+def with_annotations(obj: Json, annotations: Mapping[str, str]) -> Json:
+    return with_metadata(obj, annotations={**annotations_of(obj), **annotations})
+
+
+def with_status(obj: Json, **fields: Any) -> Json:
+    """Set fields of the status; None removes one."""
+    return obj | {"status": {k: v for k, v in (obj.get("status", {}) | fields).items() if v is not None}}
+
+
+def reference_to(owner: Json) -> Json:
+    """An entry for `ownerReferences`: deleting the owner deletes the object that carries it."""
+    identity = {"apiVersion": owner["apiVersion"], "kind": owner["kind"], "name": name_of(owner), "uid": uid_of(owner)}
+    return identity | {"controller": True}
+
+
+def timestamp(seconds: float) -> str:
+    return datetime.fromtimestamp(int(seconds), UTC).isoformat().replace("+00:00", "Z")
+
+
+def seconds_of(stamp: str) -> float:
+    return datetime.fromisoformat(stamp).timestamp()
+
+
+def condition(obj: Json, kind: str) -> Json | None:
+    return next((c for c in dig(obj, "status", "conditions", default=()) if c["type"] == kind), None)
+
+
+def true_condition(obj: Json, kind: str) -> Json | None:
+    found = condition(obj, kind)
+    return found if found and found["status"] == "True" else None
+
+
+def with_condition(obj: Json, kind: str, holds: bool, reason: str, message: str, now: float) -> Json:
+    """Set a condition in its place. Its transition time moves only when its truth does."""
+    old = condition(obj, kind)
+    status = str(holds)
+    since = old.get("lastTransitionTime") if old and old["status"] == status else None
+    new = {"type": kind, "status": status, "reason": reason, "message": message}
+    new["lastTransitionTime"] = since or timestamp(now)
+    conditions = dig(obj, "status", "conditions", default=[])
+    return with_status(obj, conditions=[new if c is old else c for c in conditions] if old else [*conditions, new])

@@ -1,0 +1,1 @@
+"""One interface to objects, whichever cluster holds them."""

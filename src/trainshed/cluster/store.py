@@ -1,0 +1,211 @@
+"""The embedded cluster: objects in memory, committed to SQLite in batches.
+
+A write changes memory and reaches the controllers at once, so a whole chain of their reactions can share one commit.
+Whatever the outside world can see (a reply, a watch event, a process) waits for `durable()`.
+"""
+
+import asyncio
+import secrets
+import sqlite3
+import time
+import uuid
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import takewhile
+from pathlib import Path
+from typing import NoReturn
+
+from trainshed.api.errors import AlreadyExists, Conflict, Expired, NotFound, StorageFailed
+from trainshed.api.kinds import KINDS, NAMESPACE, POD, Kind
+from trainshed.api.objects import Json, dig, is_deleting, name_of, namespace_of, timestamp, uid_of, with_metadata
+from trainshed.cluster.database import Database
+from trainshed.cluster.interface import Change, Cluster, Key
+
+HISTORY = 20_000
+"""How many changes back a watch may start."""
+
+_STAMPS = ("uid", "creationTimestamp", "generation", "resourceVersion", "deletionTimestamp", "deletionGracePeriodSeconds")
+
+
+def version_of(obj: Json) -> int:
+    return int(obj["metadata"]["resourceVersion"])
+
+
+class Store(Cluster):
+    """Keeps Kubernetes' rules for versions, finalizers and owners. It validates nothing."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__()
+        self._database = Database(path)
+        for key, obj in self._database.load():
+            self._cache(key, obj)
+        self.version = self._committed = self._database.version
+        self.commit_listeners: list[Callable[[list[Change]], None]] = []
+        self._history: deque[Change] = deque(maxlen=HISTORY)
+        self._uncommitted: list[Change] = []
+        self._transaction: list[Change] | None = None
+        self._dirty, self._flushed = asyncio.Event(), asyncio.Event()
+        self._failure = ""
+        self._last_uid = 0
+
+    # Each of these four is one step that nothing else can interleave with.
+
+    def insert(self, kind: Kind, obj: Json) -> Json:
+        if self.get(kind, name_of(obj), namespace_of(obj)):
+            raise AlreadyExists(f'{kind.name} "{name_of(obj)}" already exists')
+        metadata = {key: value for key, value in obj["metadata"].items() if key not in _STAMPS}
+        metadata |= {"uid": self._new_uid(), "creationTimestamp": timestamp(time.time()), "generation": 1}
+        return self._put(kind, {"apiVersion": kind.api_version, "kind": kind.name} | obj | {"metadata": metadata}, None)
+
+    def replace(self, kind: Kind, obj: Json) -> Json:
+        old = self._current(kind, obj)
+        metadata = {key: value for key, value in obj["metadata"].items() if key not in _STAMPS}
+        new = obj | {"metadata": metadata | {key: old["metadata"][key] for key in _STAMPS if key in old["metadata"]}}
+        if kind.has_status:
+            new.pop("status", None)
+            new |= {"status": old["status"]} if "status" in old else {}
+        if new == old:
+            return old
+        if new.get("spec") != old.get("spec"):
+            new["metadata"]["generation"] += 1
+        if is_deleting(new) and not _lingers(kind, new):
+            return self._drop(kind, old)
+        return self._put(kind, new, old)
+
+    def replace_status(self, kind: Kind, obj: Json) -> Json:
+        old = self._current(kind, obj)
+        new = old | {"status": obj.get("status") or {}}
+        if is_deleting(new) and not _lingers(kind, new):
+            return self._drop(kind, self._put(kind, new, old))
+        return old if new == old else self._put(kind, new, old)
+
+    def remove(self, kind: Kind, obj: Json, grace: int | None = None) -> None:
+        old = self.get(kind, name_of(obj), namespace_of(obj))
+        if old is None or uid_of(old) != uid_of(obj):
+            return
+        if not _lingers(kind, old):
+            self._drop(kind, old)
+            return
+        marks: Json = {} if is_deleting(old) else {"deletionTimestamp": timestamp(time.time())}
+        if grace is not None:
+            marks["deletionGracePeriodSeconds"] = grace
+        if marks:
+            self._put(kind, with_metadata(old, **marks), old)
+
+    async def create(self, kind: Kind, obj: Json) -> Json:
+        return self.insert(kind, obj)
+
+    async def update(self, kind: Kind, obj: Json) -> Json:
+        return self.replace(kind, obj)
+
+    async def update_status(self, kind: Kind, obj: Json) -> Json:
+        return self.replace_status(kind, obj)
+
+    async def delete(self, kind: Kind, obj: Json, grace: int | None = None) -> None:
+        self.remove(kind, obj, grace)
+
+    @contextmanager
+    def transaction(self, *, dry_run: bool = False) -> Iterator[None]:
+        """Keep all of the block's writes or, after an error or in a dry run, none. The block must not await."""
+        outer, version = self._transaction, self.version
+        changes = self._transaction = []
+        keep = False
+        try:
+            yield
+            keep = not dry_run
+        finally:
+            self._transaction = outer
+            if keep:
+                for change in changes:
+                    self._record(change)
+            else:
+                self.version = version
+                for change in reversed(changes):
+                    self._cache(Key.of(change.kind, change.obj), change.old)
+
+    async def durable(self) -> None:
+        """Return once everything written so far is on the disk."""
+        version = self.version
+        while self._committed < version:
+            if self._failure:
+                raise StorageFailed(self._failure)
+            await self._flushed.wait()
+
+    def changes_since(self, version: int) -> list[Change]:
+        """The committed changes after a version, in order. Later ones go to `commit_listeners`."""
+        if version < self._committed - len(self._history):
+            raise Expired(f"too old resource version: {version} ({self._committed})")
+        return list(takewhile(lambda change: version_of(change.obj) > version, reversed(self._history)))[::-1]
+
+    async def run(self) -> NoReturn:
+        """The one writer. Whatever arrives during a commit becomes the next batch."""
+        while True:
+            await self._dirty.wait()
+            self._dirty.clear()
+            batch, self._uncommitted = self._uncommitted, []
+            writes = {Key.of(c.kind, c.obj): None if c.deleted else c.obj for c in batch}
+            version = version_of(batch[-1].obj)
+            try:
+                await asyncio.to_thread(self._database.commit, writes.items(), version)
+            except sqlite3.Error as error:
+                # Memory is now ahead of the disk, so the only safe way on is to start again from the disk.
+                self._failure = f"nothing was stored, because {self._database.path} cannot be written: {error}"
+                self._flushed.set()
+                raise StorageFailed(self._failure) from error
+            self._committed = version
+            self._history.extend(batch)
+            self._flushed.set()
+            self._flushed = asyncio.Event()
+            for listener in list(self.commit_listeners):
+                listener(batch)
+
+    def close(self) -> None:
+        self._database.close()
+
+    def _current(self, kind: Kind, obj: Json) -> Json:
+        old = self.get(kind, name_of(obj), namespace_of(obj))
+        if old is None:
+            raise NotFound(f'{kind.name} "{name_of(obj)}" not found')
+        if any(obj["metadata"].get(key) not in (None, "", old["metadata"][key]) for key in ("uid", "resourceVersion")):
+            raise Conflict(f'{kind.name} "{name_of(obj)}" has been modified; apply your changes to the latest version')
+        return old
+
+    def _put(self, kind: Kind, obj: Json, old: Json | None) -> Json:
+        self.version += 1
+        new = with_metadata(obj, resourceVersion=str(self.version))
+        self._cache(Key.of(kind, new), new)
+        self._record(Change(kind, new, old))
+        return new
+
+    def _drop(self, kind: Kind, old: Json) -> Json:
+        self.version += 1
+        last = with_metadata(old, resourceVersion=str(self.version))
+        self._cache(Key.of(kind, old), None)
+        self._record(Change(kind, last, old, deleted=True))
+        dependents = list(self._owned.get(uid_of(old), ()))
+        if kind is NAMESPACE:
+            dependents += [Key.of(k, obj) for k in KINDS if k.namespaced for obj in self.all(k, name_of(old))]
+        for key in dependents:
+            if dependent := self.get(key.kind, key.name, key.namespace):
+                self.remove(key.kind, dependent)
+        return last
+
+    def _record(self, change: Change) -> None:
+        if self._transaction is not None:
+            self._transaction.append(change)
+            return
+        self._uncommitted.append(change)
+        self._dirty.set()
+        self._announce(change)
+
+    def _new_uid(self) -> str:
+        """Uids rise with time. Queue order breaks ties of a second by uid, and so is first come, first served."""
+        self._last_uid = max(self._last_uid + 1, time.time_ns())
+        return str(uuid.UUID(int=self._last_uid << 64 | secrets.randbits(64)))
+
+
+def _lingers(kind: Kind, obj: Json) -> bool:
+    """Whether a deleted object has to stay: for a finalizer, or until the node reports its processes gone."""
+    running = kind is POD and dig(obj, "spec", "nodeName") and dig(obj, "status", "phase") not in ("Succeeded", "Failed")
+    return bool(running or obj["metadata"].get("finalizers"))

@@ -1,0 +1,1 @@
+"""Runs Pod objects as supervised processes on this machine."""

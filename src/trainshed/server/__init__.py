@@ -1,0 +1,1 @@
+"""The embedded server: a Kubernetes-style REST API over the store, the controllers and the node."""
