@@ -1,0 +1,36 @@
+"""What a pod asks of its node."""
+
+from collections import Counter
+
+from trainshed.api import quantity
+from trainshed.api.objects import Json
+
+
+def requests(pod_spec: Json) -> dict[str, int]:
+    """Containers and sidecars add up, an init container counts only if it needs more, and overhead comes on top."""
+    running: Counter[str] = Counter()
+    starting: Counter[str] = Counter()
+    for container in pod_spec.get("initContainers") or ():
+        if container.get("restartPolicy") == "Always":
+            running.update(_requested(container))
+        else:
+            # It runs beside the sidecars that were listed before it.
+            starting |= running + Counter(_requested(container))
+    for container in pod_spec.get("containers") or ():
+        running.update(_requested(container))
+    for resource, amount in starting.items():
+        running[resource] = max(running[resource], amount)
+    if whole_pod := pod_spec.get("resources"):
+        # The pod's own request replaces its containers'. Its limit stands in only where they ask for nothing.
+        running = Counter(_amounts(whole_pod.get("limits")) | running | _amounts(whole_pod.get("requests")))
+    running.update(_amounts(pod_spec.get("overhead")))
+    return dict(running)
+
+
+def _requested(container: Json) -> dict[str, int]:
+    resources = container.get("resources") or {}
+    return _amounts(resources.get("limits")) | _amounts(resources.get("requests"))
+
+
+def _amounts(quantities: Json | None) -> dict[str, int]:
+    return {resource: quantity.parse(value, resource) for resource, value in (quantities or {}).items()}
