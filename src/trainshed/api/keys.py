@@ -22,10 +22,8 @@ MAX_RUNNING_JOBS = "trainshed.dev/max-running-jobs"
 MAX_JOBS_PER_USER = "trainshed.dev/max-jobs-per-user"
 MAX_GPUS_PER_USER = "trainshed.dev/max-gpus-per-user"
 
-# The server stamps these, and they never change.
+# The server stamps this on every object, and it never changes.
 OWNER = "trainshed.dev/owner"
-SUBMISSION = "trainshed.dev/submission"
-"""On a job and its pods: the Secret that holds the submitter's environment and folder."""
 
 # Labels on a job's Workload and pods.
 JOB_NAME = "trainshed.dev/job-name"
