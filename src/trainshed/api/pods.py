@@ -1,9 +1,19 @@
-"""What a pod asks of its node."""
+"""What a pod asks of its node, and whether it still does."""
 
 from collections import Counter
 
 from trainshed.api import quantity
-from trainshed.api.objects import Json
+from trainshed.api.objects import Json, dig
+
+DEFAULT_GRACE = 30
+
+
+def has_ended(pod: Json) -> bool:
+    return dig(pod, "status", "phase") in ("Succeeded", "Failed")
+
+
+def grace_of(pod: Json) -> int:
+    return int(dig(pod, "spec", "terminationGracePeriodSeconds", default=DEFAULT_GRACE))
 
 
 def requests(pod_spec: Json) -> dict[str, int]:

@@ -62,6 +62,8 @@ class Attempt(msgspec.Struct, frozen=True, omit_defaults=True):
     started: float
     ports: dict[str, int] = {}
     """Where pods share one network: the real port that stands for each `host:port` of the gang."""
+    pods: int = 0
+    """How many pods it has been seen to have, so that a deleted one is missed rather than made again."""
     listens: bool = False
     """Whether the job watches for notice through `trainshed.training`."""
     checkpoint_at: float | None = None
@@ -75,6 +77,8 @@ class Record(msgspec.Struct, frozen=True, omit_defaults=True):
     attempts: tuple[Attempt, ...] = ()
     result: Ending | None = None
     """How the job ended."""
+    expires: float | None = None
+    """When its time to live runs out."""
     suspend: bool = False
     """The job's own `suspend` field as last seen. Only a change of it holds or releases the job."""
     progress: Json | None = None

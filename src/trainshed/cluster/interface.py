@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from trainshed.api.errors import Conflict, NotFound
-from trainshed.api.kinds import Kind
+from trainshed.api.kinds import BY_NAME, Kind
 from trainshed.api.objects import Json, name_of, namespace_of, uid_of
 
 
@@ -51,6 +51,12 @@ class Cluster(ABC):
 
     def owned_by(self, uid: str, kind: Kind) -> list[Json]:
         return [self._objects[kind][k.namespace][k.name] for k in self._owned.get(uid, ()) if k.kind is kind]
+
+    def owner(self, obj: Json, reference: Json) -> Json | None:
+        """The object that one of `ownerReferences` names, and not a namesake."""
+        kind = BY_NAME.get(reference["kind"])
+        found = self.get(kind, reference["name"], namespace_of(obj)) if kind else None
+        return found if found and uid_of(found) == reference["uid"] else None
 
     def subscribe(self, kind: Kind, listener: Listener) -> None:
         """Call the listener for each object that exists, then for each change. It must not write, or raise."""

@@ -19,6 +19,7 @@ from typing import NoReturn
 from trainshed.api.errors import AlreadyExists, Conflict, Expired, NotFound, StorageFailed
 from trainshed.api.kinds import KINDS, NAMESPACE, POD, Kind
 from trainshed.api.objects import Json, dig, is_deleting, name_of, namespace_of, timestamp, uid_of, with_metadata
+from trainshed.api.pods import has_ended
 from trainshed.cluster.database import Database
 from trainshed.cluster.interface import Change, Cluster, Key
 
@@ -183,13 +184,17 @@ class Store(Cluster):
         last = with_metadata(old, resourceVersion=str(self.version))
         self._cache(Key.of(kind, old), None)
         self._record(Change(kind, last, old, deleted=True))
-        dependents = list(self._owned.get(uid_of(old), ()))
+        dependents = [key for key in self._owned.get(uid_of(old), ()) if self._is_orphan(key)]
         if kind is NAMESPACE:
             dependents += [Key.of(k, obj) for k in KINDS if k.namespaced for obj in self.all(k, name_of(old))]
         for key in dependents:
             if dependent := self.get(key.kind, key.name, key.namespace):
                 self.remove(key.kind, dependent)
         return last
+
+    def _is_orphan(self, key: Key) -> bool:
+        dependent = self._objects[key.kind][key.namespace][key.name]
+        return not any(self.owner(dependent, reference) for reference in dependent["metadata"]["ownerReferences"])
 
     def _record(self, change: Change) -> None:
         if self._transaction is not None:
@@ -207,5 +212,5 @@ class Store(Cluster):
 
 def _lingers(kind: Kind, obj: Json) -> bool:
     """Whether a deleted object has to stay: for a finalizer, or until the node reports its processes gone."""
-    running = kind is POD and dig(obj, "spec", "nodeName") and dig(obj, "status", "phase") not in ("Succeeded", "Failed")
+    running = kind is POD and dig(obj, "spec", "nodeName") and not has_ended(obj)
     return bool(running or obj["metadata"].get("finalizers"))
