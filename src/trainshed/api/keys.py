@@ -2,6 +2,8 @@
 
 GPU = "nvidia.com/gpu"
 HOSTNAME = "kubernetes.io/hostname"
+SHARED = "trainshed"
+"""The root Cohort and the flavor of the queues that `trainshed queue` makes."""
 
 # Labels that users put on jobs.
 QUEUE_NAME = "kueue.x-k8s.io/queue-name"
