@@ -26,7 +26,14 @@ from trainshed.cluster.interface import Change, Cluster, Key
 HISTORY = 20_000
 """How many changes back a watch may start."""
 
-_STAMPS = ("uid", "creationTimestamp", "generation", "resourceVersion", "deletionTimestamp", "deletionGracePeriodSeconds")
+_STAMPS = (
+    "uid",
+    "creationTimestamp",
+    "generation",
+    "resourceVersion",
+    "deletionTimestamp",
+    "deletionGracePeriodSeconds",
+)
 
 
 def version_of(obj: Json) -> int:
@@ -77,6 +84,8 @@ class Store(Cluster):
     def replace_status(self, kind: Kind, obj: Json) -> Json:
         old = self._current(kind, obj)
         new = old | {"status": obj.get("status") or {}}
+        if "managedFields" in obj["metadata"]:  # It also records who set each field of the status.
+            new = with_metadata(new, managedFields=obj["metadata"]["managedFields"])
         if is_deleting(new) and not _lingers(kind, new):
             return self._drop(kind, self._put(kind, new, old))
         return old if new == old else self._put(kind, new, old)
@@ -180,17 +189,31 @@ class Store(Cluster):
         return new
 
     def _drop(self, kind: Kind, old: Json) -> Json:
+        last = self._forget(kind, old)
+        # A loop, because users can make a chain of owners longer than the stack is deep.
+        doomed = deque(self._dependents(kind, old))
+        while doomed:
+            key = doomed.popleft()
+            dependent = self.get(key.kind, key.name, key.namespace)
+            if dependent and _lingers(key.kind, dependent):
+                self.remove(key.kind, dependent)
+            elif dependent:
+                self._forget(key.kind, dependent)
+                doomed += self._dependents(key.kind, dependent)
+        return last
+
+    def _forget(self, kind: Kind, old: Json) -> Json:
         self.version += 1
         last = with_metadata(old, resourceVersion=str(self.version))
         self._cache(Key.of(kind, old), None)
         self._record(Change(kind, last, old, deleted=True))
+        return last
+
+    def _dependents(self, kind: Kind, old: Json) -> list[Key]:
         dependents = [key for key in self._owned.get(uid_of(old), ()) if self._is_orphan(key)]
         if kind is NAMESPACE:
             dependents += [Key.of(k, obj) for k in KINDS if k.namespaced for obj in self.all(k, name_of(old))]
-        for key in dependents:
-            if dependent := self.get(key.kind, key.name, key.namespace):
-                self.remove(key.kind, dependent)
-        return last
+        return dependents
 
     def _is_orphan(self, key: Key) -> bool:
         dependent = self._objects[key.kind][key.namespace][key.name]
