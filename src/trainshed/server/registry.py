@@ -124,7 +124,7 @@ class Registry:
         """As `kubectl apply`: set what the document has, and remove what it had last time and has no more."""
         kind = documents.kind_of(doc)
         key = key_of(kind, doc)
-        doc = _at(key, doc)
+        doc = _at(key, _without_managers(doc))
         if key.name and isinstance(annotations_of(doc), dict):
             doc = with_last_applied(doc, doc)
         if not self.store.get(kind, key.name, key.namespace):

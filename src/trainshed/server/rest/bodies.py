@@ -9,6 +9,7 @@ from aiohttp import web
 
 from trainshed.api import manifests
 from trainshed.api.errors import BadRequest
+from trainshed.server.rest import protobuf
 from trainshed.server.rest.replies import JSON, TooLarge, UnsupportedMediaType
 
 LARGEST = 3 << 20
@@ -16,6 +17,7 @@ LARGEST = 3 << 20
 DEEPEST = 100
 
 YAML = "application/yaml"
+PROTOBUF = "application/vnd.kubernetes.protobuf"
 APPLY_PATCH = "application/apply-patch+yaml"
 
 
@@ -33,6 +35,8 @@ async def read(request: web.Request) -> bytes:
 
 def decode(data: bytes, content_type: str, validation: str = "Ignore") -> tuple[Any, list[str]]:
     """The body's value, and warnings."""
+    if content_type == PROTOBUF:
+        return protobuf.decode(data), []
     if content_type == APPLY_PATCH:
         # Go's clients send JSON under this name, and it is far quicker to read as such.
         content_type = JSON if data.startswith(b'{"') else YAML

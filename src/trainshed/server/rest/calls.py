@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from aiohttp import web
+from aiohttp import hdrs, web
 
 from trainshed.api.errors import BadRequest, NotFound
 from trainshed.api.kinds import KINDS, NAMESPACE, POD, Kind
@@ -14,6 +14,10 @@ RESOURCES = {(kind.group, version, kind.plural): kind for kind in KINDS for vers
 
 def group_version(group: str, version: str) -> str:
     return f"{group}/{version}".lstrip("/")
+
+
+def root_path(group: str, version: str) -> str:
+    return f"/apis/{group}/{version}" if group else f"/api/{version}"
 
 
 def subresources(kind: Kind) -> list[str]:
@@ -61,6 +65,12 @@ class Call:
     def validation(self) -> str:
         """What to do about unknown and repeated fields."""
         return self.choice("fieldValidation", "Warn", "Strict", "Ignore")
+
+    @property
+    def manager(self) -> str:
+        """The name under which `managedFields` records this write."""
+        agent = self.request.headers.get(hdrs.USER_AGENT, "").partition("/")[0]
+        return "".join(filter(str.isprintable, self.option("fieldManager") or agent))[:128] or "unknown"
 
     def option(self, name: str) -> str:
         return self.request.query.get(name, "")

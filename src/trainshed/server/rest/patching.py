@@ -47,9 +47,8 @@ def _of_mappings(merge: Callable[[Json, Json], Any]) -> Callable[[Json, Any], An
     return checked
 
 
-STRATEGIC_PATCH = "application/strategic-merge-patch+json"
 PATCHERS: dict[str, Callable[[Json, Any], Any]] = {
     "application/json-patch+json": _json_patch,
     "application/merge-patch+json": _of_mappings(patches.merge),
-    STRATEGIC_PATCH: _of_mappings(patches.strategic),
+    "application/strategic-merge-patch+json": _of_mappings(patches.strategic),
 }

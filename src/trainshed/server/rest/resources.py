@@ -8,7 +8,7 @@ from aiohttp import web
 
 from trainshed.api import documents
 from trainshed.api.errors import BadRequest
-from trainshed.api.objects import Json, is_deleting, uid_of
+from trainshed.api.objects import Json, is_deleting, name_of, uid_of, with_metadata
 from trainshed.cluster.interface import Key
 from trainshed.cluster.store import Store
 from trainshed.server.registry import Registry, Written
@@ -80,10 +80,9 @@ class Resources:
                 written = write(self._registry, call, body)
         except documents.UnknownFields as error:
             return reply(error.status() | BadRequest(str(error)).status(), code=BadRequest.code)
+        obj = self._as_not_stored(call, written.obj) if call.dry_run else written.obj
         warnings += [w for w in written.warnings if call.validation != "Ignore" or "unknown field" not in w]
-        return reply(
-            self._shown(call, written.obj), code=201 if written.action == "created" else 200, warnings=warnings
-        )
+        return reply(self._shown(call, obj), code=201 if written.action == "created" else 200, warnings=warnings)
 
     def _delete(self, call: Call, data: bytes) -> web.Response:
         options = _delete_options(call, data)
@@ -111,10 +110,15 @@ class Resources:
         success = {"apiVersion": "v1", "kind": "Status", "metadata": {}, "status": "Success", "details": details}
         return reply(success, warnings=warnings)
 
+    def _as_not_stored(self, call: Call, obj: Json) -> Json:
+        """A dry run takes no version, and `kubectl diff` would show one as a change."""
+        stored = self._store.get(call.kind, name_of(obj), call.namespace)
+        return with_metadata(obj, resourceVersion=stored["metadata"]["resourceVersion"] if stored else "")
+
     def _shown(self, call: Call, obj: Json) -> Json:
         view = View(self._store, call.kind, call.version)
         seen = self._policy.visible(call.user, call.kind, obj)
-        return view.one(seen) if seen else view.empty({"name": obj["metadata"]["name"]})
+        return view.one(seen) if seen else view.empty({"name": name_of(obj)})
 
 
 def _delete_options(call: Call, data: bytes) -> _DeleteOptions:

@@ -1,12 +1,20 @@
-"""The forms in which a client can ask to see objects."""
+"""The forms in which a client can ask to see objects: whole, as their metadata alone, or as a table."""
 
+import re
 from dataclasses import dataclass
+
+from aiohttp import hdrs
 
 from trainshed.api import documents
 from trainshed.api.kinds import Kind
 from trainshed.api.objects import Json
 from trainshed.cluster.interface import Cluster
+from trainshed.server.rest import tables
 from trainshed.server.rest.calls import Call, group_version
+
+_META = "meta.k8s.io/v1"
+_TABLE, _METADATA = "Table", "PartialObjectMetadata"
+_FORM = re.compile(rf"application/json[^,]*;\s*as=({_TABLE}|{_METADATA})")
 
 
 @dataclass(frozen=True)
@@ -14,21 +22,39 @@ class View:
     cluster: Cluster
     kind: Kind
     version: str
+    form: str = ""
+    in_rows: str = ""
+    """How much of its object each row of a table carries."""
 
     @classmethod
     def of(cls, call: Call, cluster: Cluster) -> "View":
-        return cls(cluster, call.kind, call.version)
+        asked = _FORM.search(call.request.headers.get(hdrs.ACCEPT, ""))
+        in_rows = call.choice("includeObject", "Metadata", "Object", "None")
+        return cls(cluster, call.kind, call.version, asked[1] if asked else "", in_rows)
 
     def one(self, obj: Json) -> Json:
-        return documents.served(self.kind, obj, self.version)
+        if self.form == _TABLE:
+            return self.many([obj], int(obj["metadata"]["resourceVersion"]))
+        return _metadata(obj) if self.form else documents.served(self.kind, obj, self.version)
 
     def many(self, objects: list[Json], version: int) -> Json:
         head = self.empty({"resourceVersion": str(version)})
-        return head | {"kind": f"{head['kind']}List", "items": [self.one(obj) for obj in objects]}
+        if self.form == _TABLE:
+            return head | {"columnDefinitions": tables.definitions(self.kind), "rows": list(map(self._row, objects))}
+        return head | {"kind": f"{head['kind']}List", "items": list(map(self.one, objects))}
 
     def empty(self, metadata: Json) -> Json:
-        return {
-            "apiVersion": group_version(self.kind.group, self.version),
-            "kind": self.kind.name,
-            "metadata": metadata,
-        }
+        api_version = _META if self.form else group_version(self.kind.group, self.version)
+        return {"apiVersion": api_version, "kind": self.form or self.kind.name, "metadata": metadata}
+
+    def _row(self, obj: Json) -> Json:
+        row: Json = {"cells": tables.cells(self.kind, obj, self.cluster)}
+        if self.in_rows != "None":
+            row["object"] = (
+                documents.served(self.kind, obj, self.version) if self.in_rows == "Object" else _metadata(obj)
+            )
+        return row
+
+
+def _metadata(obj: Json) -> Json:
+    return {"apiVersion": _META, "kind": _METADATA, "metadata": obj["metadata"]}

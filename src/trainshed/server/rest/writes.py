@@ -6,10 +6,10 @@ from typing import Any
 import msgspec
 
 from trainshed.api import documents
-from trainshed.api.errors import BadRequest
+from trainshed.api.errors import BadRequest, Conflict
 from trainshed.api.objects import Json, with_metadata
 from trainshed.server.registry import Registry, Written, key_of
-from trainshed.server.rest import bodies
+from trainshed.server.rest import bodies, managers
 from trainshed.server.rest.calls import Call
 from trainshed.server.rest.patching import PATCHERS
 from trainshed.server.rest.replies import UnsupportedMediaType
@@ -22,14 +22,30 @@ def create(registry: Registry, call: Call, body: Any) -> Written:
 
 def update(registry: Registry, call: Call, body: Any) -> Written:
     doc = _addressed(call, body)
-    return _edit(registry, call, lambda live: with_metadata(doc, managedFields=None))
+    return _edit(registry, call, lambda live: managers.update(call, live, doc))
 
 
 def patch(registry: Registry, call: Call, body: Any) -> Written:
+    if call.request.content_type == bodies.APPLY_PATCH:
+        return _apply(registry, call, _addressed(call, body))
     patcher = PATCHERS.get(call.request.content_type)
     if patcher is None:
-        raise UnsupportedMediaType(f"a patch's Content-Type must be one of: {', '.join(PATCHERS)}")
-    return _edit(registry, call, lambda live: _addressed(call, patcher(live, body)))
+        raise UnsupportedMediaType(
+            f"a patch's Content-Type must be one of: {', '.join(PATCHERS)}, {bodies.APPLY_PATCH}"
+        )
+    return _edit(registry, call, lambda live: managers.update(call, live, _addressed(call, patcher(live, body))))
+
+
+def _apply(registry: Registry, call: Call, applied: Json) -> Written:
+    if not call.option("fieldManager"):
+        raise BadRequest("server-side apply needs the option fieldManager: a name for whoever applies")
+    if applied["metadata"].get("managedFields"):
+        raise BadRequest("metadata.managedFields is the server's to write; leave it out of what you apply")
+    if call.subresource or registry.store.get(call.kind, call.name, call.namespace):
+        return _edit(registry, call, lambda live: managers.apply(call, live, applied))
+    if applied["metadata"].get("uid"):
+        raise Conflict(f'the {call.kind.name} "{call.name}" with that uid is gone; leave the uid out to create another')
+    return registry.create(call.user, call.kind, managers.apply(call, {}, applied), strict=call.validation == "Strict")
 
 
 def _edit(registry: Registry, call: Call, change: Callable[[Json], Json]) -> Written:
