@@ -22,8 +22,10 @@ BACKLOG = 2_000
 """Events waiting to be written. Past this the oldest are dropped."""
 KEPT = 10_000
 """Events in the store. Past this the oldest go before their time."""
-BATCH, PAUSE = 25, 0.25
-"""At most this many writes, then a pause of this many seconds: a flood of events leaves room for admissions."""
+BURST, RATE = 500, 25.0
+"""After a burst of so many writes, so many a second: a flood of events must leave the cluster free for admissions."""
+BATCH, PAUSE = 50, 0.1
+"""At most this many writes at a stretch, and then this many seconds for repeats to gather."""
 LONGEST_MESSAGE = 1024
 
 
@@ -50,6 +52,8 @@ class Recorder:
         self._stored: OrderedDict[str, Json] = OrderedDict()
         """Our events by uid, the one that expires first at the front."""
         self._dropped = 0
+        self._rested_at = 0.0
+        """When the writes so far will have been paid for at the steady rate."""
         self._wake = asyncio.Event()
         cluster.subscribe(EVENT, self._on_event)
         self._stored = OrderedDict(sorted(self._stored.items(), key=lambda item: item[1]["lastTimestamp"]))
@@ -78,7 +82,7 @@ class Recorder:
                 await self._write_batch()
             except (ApiError, OSError) as error:
                 log.warning("could not write an event: %s", error)
-            await asyncio.sleep(PAUSE)
+            await asyncio.sleep(max(PAUSE, self._rested_at - self._clock() - BURST / RATE))
 
     def _on_event(self, change: Change) -> None:
         event = change.obj
@@ -105,6 +109,7 @@ class Recorder:
         current = self._cluster.get(BY_NAME[obj["kind"]], name_of(obj), namespace_of(obj))
         if current is None or uid_of(current) != occurrence.uid:
             return  # Nothing would be left to take the event with it.
+        self._rested_at = max(self._rested_at, self._clock()) + 1 / RATE
         digest = hashlib.blake2b("\0".join(map(str, occurrence)).encode(), digest_size=8).hexdigest()
         name, namespace = f"{name_of(obj)[:200].rstrip('.-')}.{digest}", namespace_of(obj) or "default"
         latest = {"lastTimestamp": timestamp(repeats.last)}

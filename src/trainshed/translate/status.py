@@ -20,6 +20,10 @@ PREEMPTED = "Preempted"
 REQUEUED = "Requeued"
 PODS_READY = "PodsReady"
 FINISHED = "Finished"
+DEACTIVATION_TARGET = "DeactivationTarget"
+"""`spec.active` is about to be set to false. Status and spec cannot change in one write."""
+MAKING_ROOM = "trainshed.dev/MakingRoom"
+"""On a victim that is stopping. Its message is the preemptor's uid, so the room stays promised across a restart."""
 
 # Reasons of the Evicted condition. Preempted is one too.
 DEACTIVATED = "Deactivated"
@@ -75,6 +79,17 @@ def past_execution_time(workload: Json) -> int:
     return int(dig(workload, "status", "accumulatedPastExecutionTimeSeconds", default=0))
 
 
+def preemptor_of(workload: Json) -> str | None:
+    found = true_condition(workload, MAKING_ROOM)
+    return found["message"] if found else None
+
+
+def without(workload: Json, kind: str) -> Json:
+    if condition(workload, kind) is None:
+        return workload
+    return with_status(workload, conditions=[c for c in workload["status"]["conditions"] if c["type"] != kind])
+
+
 def waiting(workload: Json, reason: str, message: str, now: float) -> Json:
     workload = with_condition(workload, QUOTA_RESERVED, False, reason, message[:_LONGEST_MESSAGE], now)
     return with_condition(workload, ADMITTED, False, "NoReservation", "The workload has no reservation", now)
@@ -82,7 +97,7 @@ def waiting(workload: Json, reason: str, message: str, now: float) -> Json:
 
 def admitted(workload: Json, admission: Json, now: float) -> Json:
     """With no admission checks, reserving quota and being admitted are one step."""
-    workload = with_status(requeued(workload, now), admission=admission)
+    workload = with_status(without(requeued(workload, now), MAKING_ROOM), admission=admission)
     queue = admission["clusterQueue"]
     workload = with_condition(workload, QUOTA_RESERVED, True, QUOTA_RESERVED, f"Quota reserved in {queue}", now)
     workload = with_condition(workload, ADMITTED, True, ADMITTED, "The workload is admitted", now)
@@ -110,9 +125,19 @@ def evicted(workload: Json, reason: str, message: str, now: float, cause: str = 
     return with_condition(workload, EVICTED, True, reason, message[:_LONGEST_MESSAGE], now)
 
 
-def preempted(workload: Json, rule: str, message: str, now: float) -> Json:
+def preempted(workload: Json, preemptor: str, rule: str, message: str, now: float) -> Json:
     workload = evicted(workload, PREEMPTED, message, now)
+    workload = with_condition(workload, MAKING_ROOM, True, "ForWorkload", preemptor, now)
     return with_condition(workload, PREEMPTED, True, rule, message[:_LONGEST_MESSAGE], now)
+
+
+def deactivating(workload: Json, reason: str, message: str, now: float) -> Json:
+    """Evict it for good. The reason is written before `spec.active`, so that nobody takes this for a hold."""
+    workload = with_status(workload, requeueState=None)
+    if reason == TIMED_OUT:
+        workload = with_status(workload, accumulatedPastExecutionTimeSeconds=None)
+    workload = evicted(workload, reason, message, now)
+    return with_condition(workload, DEACTIVATION_TARGET, True, reason.partition("DueTo")[2], message, now)
 
 
 def backed_off(workload: Json, until: float) -> Json:
@@ -129,7 +154,7 @@ def released(workload: Json, now: float, requeue_at: float | None = None) -> Jso
     reason, message = eviction["reason"], eviction["message"]
     ran = past_execution_time(workload) + max(0, int(now - (since(workload, ADMITTED) or now)))
     workload = with_status(
-        workload,
+        without(workload, MAKING_ROOM),
         admission=None,
         # The next attempt starts every pod again, those that had finished too.
         reclaimablePods=None,

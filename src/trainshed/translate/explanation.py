@@ -1,0 +1,135 @@
+"""What `trainshed why` and `trainshed run --dry-run` say."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import assert_never
+
+from msgspec import Struct
+
+from trainshed.api import duration, keys
+from trainshed.api.objects import Json, true_condition
+from trainshed.scheduler import effects, reasons
+from trainshed.scheduler.reports import Outlook
+from trainshed.scheduler.specs import Admission, Cell, ResourceGroup
+from trainshed.translate import evictions, status, words
+from trainshed.translate.waits import Speaker
+
+
+class Explanation(Struct, frozen=True):
+    summary: str
+    lines: list[str]
+    """The whole answer, beginning with the summary."""
+    starts: bool = False
+    """Whether it runs, or would start with no more to wait for than its victims."""
+    preempts: list[str] = []
+    """The names of the jobs that it would preempt."""
+    outlook: Outlook | None = None
+    """The scheduler's own answer, which names workloads by uid."""
+    names: dict[str, str] = {}
+    """The job that each of those uids stands for."""
+
+
+def plain(*lines: str) -> Explanation:
+    return Explanation(lines[0], list(lines))
+
+
+def holding(workload: Json, admission: Admission, speaker: Speaker) -> Explanation:
+    outlook = Outlook(admission=admission, cluster_queue=admission.cluster_queue)
+    eviction = true_condition(workload, status.EVICTED)
+    if eviction and status.admission_of(workload):
+        summary = f"Stopping. {eviction['message']}"
+        return Explanation(summary, [summary], outlook=outlook)
+    summary = f"Admitted by queue {admission.cluster_queue}{_where(admission, speaker)}."
+    return Explanation(summary, [summary], starts=True, outlook=outlook)
+
+
+def waiting(
+    workload: Json, outlook: Outlook, speaker: Speaker, priorities: Mapping[str, int], *, preview: bool = False
+) -> Explanation:
+    """`priorities` are the values of the WorkloadPriorityClasses, by name."""
+    victims = [speaker.name(evict.uid) for evict in outlook.evictions]
+    if outlook.admission and (preview or victims or outlook.reason is None):
+        lines = list(_start(outlook, outlook.admission, speaker, "It would start" if preview else "About to start"))
+    elif outlook.reason:
+        account = speaker.account(outlook.reason)
+        lines = [account.summary, *account.details]
+        if outlook.position and outlook.admission is None:
+            lines.append(f"Ahead of it in the queue: {speaker.jobs(outlook.ahead, outlook.position)}.")
+        remedies = [line for remedy in outlook.remedies for line in _remedy(remedy, speaker, priorities)]
+        lines += remedies or filter(None, [account.fix])
+    else:
+        raise AssertionError("an outlook has a reason or an admission")
+    eviction = true_condition(workload, status.EVICTED)
+    if eviction and eviction["reason"] != status.DEACTIVATED and eviction["message"] not in lines:
+        ago = duration.render(int(speaker.now - (status.since(workload, status.EVICTED) or 0)))
+        lines.append(f"{ago} ago: {eviction['message']}")
+    return Explanation(lines[0], lines, outlook.admission is not None, victims, outlook, speaker.names)
+
+
+def _start(outlook: Outlook, admission: Admission, speaker: Speaker, opening: str) -> Iterator[str]:
+    where = f"in queue {admission.cluster_queue}{_where(admission, speaker)}"
+    if outlook.evictions:
+        yield f"{opening} {where}, by preempting {speaker.jobs(evict.uid for evict in outlook.evictions)}."
+    elif isinstance(outlook.reason, reasons.AwaitingVictims):
+        yield f"{opening} {where}, after {speaker.jobs(outlook.reason.victims)}, already stopping."
+    else:
+        yield f"{opening} now {where}."
+    for evict in outlook.evictions[: reasons.SHOWN]:
+        if isinstance(evict.cause, effects.Preempted):
+            why = evictions.rule(evict.cause, speaker.queue_of(evict.uid))
+            yield f"It may preempt {speaker.name(evict.uid)} because {why}."
+    asked = {pod_set.name: pod_set.count for pod_set in speaker.spec.pod_sets}
+    for granted in admission.pod_sets:
+        if granted.count < asked[granted.name] - speaker.spec.reclaimable.get(granted.name, 0):
+            yield f"It gets {granted.count} of its {asked[granted.name]} {granted.name} pods."
+
+
+def _where(admission: Admission, speaker: Speaker) -> str:
+    usage: Counter[Cell] = Counter()
+    for pod_set in admission.pod_sets:
+        usage.update({Cell(flavor, r): pod_set.usage.get(r, 0) for r, flavor in pod_set.flavors.items()})
+    shown = [cell for cell in +usage if cell.resource == keys.GPU] or list(+usage)
+    held = words.listed(speaker.quota(usage[cell], cell) for cell in shown)
+    nodes = words.listed(dict.fromkeys(place.node for pod_set in admission.pod_sets for place in pod_set.places))
+    return (f" with {held}" if held else "") + (f" on {nodes}" if nodes else "")
+
+
+def _remedy(remedy: reasons.Remedy, speaker: Speaker, priorities: Mapping[str, int]) -> Iterator[str]:
+    match remedy:
+        case reasons.RaiseQuota(cell, by):
+            yield _raise_quota(cell, by, speaker)
+        case reasons.RaisePriority(to):
+            enough = sorted((value, name) for name, value in priorities.items() if value >= to)
+            if enough and speaker.spec.placed:
+                yield f"It would start if submitted with --priority {enough[0][1]}."
+            elif not speaker.spec.placed:  # A job's priority can only be that of a class.
+                yield f"It would start at priority {to}."
+        case reasons.Shrink(pod_set, count):
+            if speaker.spec.placed and len(speaker.spec.pod_sets) == 1:
+                yield f"It would start if submitted with --nodes {count}."
+            else:
+                yield f"It would start with {words.count(count, f'{pod_set} pod')}."
+        case reasons.WaitUntil(at):
+            yield f"It can preempt its way in after {duration.render(at - speaker.now)} more."
+        case _:
+            assert_never(remedy)
+
+
+def _raise_quota(cell: Cell, by: int, speaker: Speaker) -> str:
+    queue = speaker.setup.cluster_queue(speaker.queue)
+    total = by + _nominal(queue.groups if queue else (), cell)
+    sentence = f"It would start if queue {speaker.queue} were guaranteed {speaker.quota(total, cell)}"
+    if queue is None or cell.resource != keys.GPU or speaker.flavor(cell):
+        return f"{sentence}: raise the ClusterQueue's nominalQuota."
+    command = f"trainshed queue set {speaker.queue} --gpus {total}"
+    # The command moves GPUs from the cohort's own quota, and refuses to guarantee more than there are.
+    cohort = speaker.setup.cohort(keys.SHARED) if queue.cohort == keys.SHARED else None
+    lacking = by - _nominal(cohort.groups, cell) if cohort else 0
+    if lacking > 0:
+        return f"{sentence}: lower other queues' guarantees by {lacking}, then {command}"
+    return f"{sentence}: {command}"
+
+
+def _nominal(groups: tuple[ResourceGroup, ...], cell: Cell) -> int:
+    entries = (entry for group in groups for entry in group.flavors if entry.flavor == cell.flavor)
+    return sum(entry.resources[cell.resource].nominal for entry in entries if cell.resource in entry.resources)

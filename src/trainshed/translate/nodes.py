@@ -1,0 +1,61 @@
+"""Nodes, and what the pods of others take from them."""
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import msgspec
+
+from trainshed.api import keys, pods
+from trainshed.api.objects import Json, annotations_of, condition, dig, labels_of, name_of, namespace_of
+from trainshed.scheduler.specs import PODS, Amounts, NodeSpec
+from trainshed.translate import amounts, constraints
+
+_TOPOLOGY_REQUESTS = frozenset(
+    f"kueue.x-k8s.io/podset-{kind}-topology" for kind in ("required", "preferred", "unconstrained", "slice-required")
+)
+
+
+class Tenant(NamedTuple):
+    """A pod that is on a node without the scheduler having placed it."""
+
+    pod: str
+    node: str
+    requests: Amounts
+    devices: tuple[str, ...]
+
+
+def tenant(pod: Json) -> Tenant | None:
+    node = dig(pod, "spec", "nodeName")
+    # A pod that asked for a topology is counted already, through its Workload's assignment.
+    counted = keys.JOB_UID in labels_of(pod) or not _TOPOLOGY_REQUESTS.isdisjoint(annotations_of(pod))
+    if not node or counted or pods.has_ended(pod):
+        return None
+    requests, devices = pods.requests(pod["spec"]) | {PODS: 1}, _devices(pod)
+    if devices:
+        requests.pop(keys.GPU, None)
+    return Tenant(f"{namespace_of(pod)}/{name_of(pod)}", node, requests, devices)
+
+
+def node(obj: Json, tenants: Iterable[Tenant] = ()) -> NodeSpec:
+    unavailable = msgspec.json.decode(annotations_of(obj).get(keys.UNAVAILABLE_DEVICES) or "{}", type=dict[str, str])
+    used: Counter[str] = Counter()
+    for other in tenants:
+        used.update(other.requests)
+        unavailable |= dict.fromkeys(other.devices, f"in use by pod {other.pod}")
+    # A Node written by hand, as for the simulator, has no conditions.
+    ready = (condition(obj, "Ready") or {"status": "True"})["status"] == "True"
+    return NodeSpec(
+        name=name_of(obj),
+        allocatable=amounts.parse(dig(obj, "status", "allocatable") or dig(obj, "status", "capacity")),
+        labels={keys.HOSTNAME: name_of(obj), **labels_of(obj)},
+        taints=constraints.taints(dig(obj, "spec", "taints")),
+        schedulable=ready and not dig(obj, "spec", "unschedulable"),
+        devices=_devices(obj),
+        unavailable_devices=unavailable,
+        used_by_others=dict(used),
+    )
+
+
+def _devices(obj: Json) -> tuple[str, ...]:
+    return tuple(filter(None, annotations_of(obj).get(keys.DEVICES, "").split(",")))

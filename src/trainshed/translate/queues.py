@@ -1,0 +1,122 @@
+"""Flavors, topologies, cohorts and queues as the scheduler's specs."""
+
+import math
+from collections.abc import Callable
+from fractions import Fraction
+
+from trainshed.api import duration, keys, quantity
+from trainshed.api.objects import Json, annotations_of, dig, is_deleting, name_of, namespace_of
+from trainshed.scheduler import specs
+from trainshed.scheduler.specs import Preempt, StopPolicy
+from trainshed.translate import constraints
+
+
+def flavor(obj: Json) -> specs.FlavorSpec:
+    spec = obj.get("spec") or {}
+    return specs.FlavorSpec(
+        name=name_of(obj),
+        node_labels=dict(spec.get("nodeLabels") or {}),
+        taints=constraints.taints(spec.get("nodeTaints")),
+        tolerations=constraints.tolerations(spec.get("tolerations")),
+        topology=spec.get("topologyName") or None,
+    )
+
+
+def topology(obj: Json) -> specs.TopologySpec:
+    return specs.TopologySpec(name_of(obj), tuple(level["nodeLabel"] for level in obj["spec"]["levels"]))
+
+
+def cohort(obj: Json) -> specs.CohortSpec:
+    spec = obj.get("spec") or {}
+    return specs.CohortSpec(name_of(obj), spec.get("parentName") or None, _groups(spec), _weight(spec))
+
+
+def cluster_queue(obj: Json) -> specs.ClusterQueueSpec:
+    spec = obj.get("spec") or {}
+    namespaces = spec.get("namespaceSelector")
+    preemption, fungibility = spec.get("preemption") or {}, spec.get("flavorFungibility") or {}
+    return specs.ClusterQueueSpec(
+        name=name_of(obj),
+        cohort=spec.get("cohortName") or None,
+        groups=_groups(spec),
+        namespace_selector=None if namespaces is None else constraints.selector(namespaces),
+        strategy=specs.Strategy(spec.get("queueingStrategy") or "BestEffortFIFO"),
+        stop_policy=StopPolicy(spec.get("stopPolicy") or "None"),
+        preemption=specs.PreemptionPolicy(
+            within_queue=Preempt(preemption.get("withinClusterQueue") or "Never"),
+            reclaim=Preempt(preemption.get("reclaimWithinCohort") or "Never"),
+            while_borrowing=Preempt(dig(preemption, "borrowWithinCohort", "policy") or "Never"),
+            max_priority_threshold=dig(preemption, "borrowWithinCohort", "maxPriorityThreshold"),
+        ),
+        fungibility=specs.Fungibility(
+            try_next_when_borrowing=fungibility.get("whenCanBorrow") == "TryNextFlavor",
+            try_next_when_preempting=fungibility.get("whenCanPreempt") != "MayStopSearch",
+            prefer_preemption=fungibility.get("preference") == "PreemptionOverBorrowing",
+        ),
+        weight=_weight(spec),
+        usage_based=dig(spec, "admissionScope", "admissionMode") == "UsageBasedAdmissionFairSharing",
+        limits=specs.Limits(
+            min_run_time=_annotation(obj, keys.MIN_RUN_TIME, _seconds) or 0,
+            preemption_delay=_annotation(obj, keys.PREEMPTION_DELAY, _seconds) or 0,
+            max_running=_annotation(obj, keys.MAX_RUNNING_JOBS, _count),
+            max_running_per_user=_annotation(obj, keys.MAX_JOBS_PER_USER, _count),
+            max_gpus_per_user=_annotation(obj, keys.MAX_GPUS_PER_USER, _count),
+        ),
+        terminating=is_deleting(obj),
+    )
+
+
+def local_queue(obj: Json) -> specs.LocalQueueSpec:
+    spec = obj["spec"]
+    history = dig(obj, "status", "fairSharing", "admissionFairSharingStatus", "consumedResources", default={})
+    return specs.LocalQueueSpec(
+        namespace=namespace_of(obj),
+        name=name_of(obj),
+        cluster_queue=spec["clusterQueue"],
+        stop_policy=StopPolicy(spec.get("stopPolicy") or "None"),
+        weight=_weight(spec),
+        consumed={resource: math.ceil(quantity.number(value) * 1000) for resource, value in history.items()},
+    )
+
+
+def _groups(spec: Json) -> tuple[specs.ResourceGroup, ...]:
+    return tuple(
+        specs.ResourceGroup(
+            tuple(group["coveredResources"]),
+            tuple(
+                specs.FlavorQuotas(entry["name"], {quota["name"]: _quota(quota) for quota in entry["resources"]})
+                for entry in group["flavors"]
+            ),
+        )
+        for group in spec.get("resourceGroups") or ()
+    )
+
+
+def _quota(entry: Json) -> specs.Quota:
+    borrowing, lending = (
+        None if entry.get(field) is None else quantity.parse(entry[field], entry["name"])
+        for field in ("borrowingLimit", "lendingLimit")
+    )
+    return specs.Quota(quantity.parse(entry["nominalQuota"], entry["name"]), borrowing, lending)
+
+
+def _weight(spec: Json) -> Fraction:
+    return Fraction(quantity.number(dig(spec, "fairSharing", "weight", default=1)))
+
+
+def _annotation(obj: Json, key: str, parse: Callable[[str], int]) -> int | None:
+    text = annotations_of(obj).get(key)
+    try:
+        return None if text is None else parse(text)
+    except ValueError as error:
+        raise ValueError(f"metadata.annotations[{key}]: {error}") from error
+
+
+def _seconds(text: str) -> int:
+    return math.ceil(duration.parse(text))
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal():
+        raise ValueError(f"{text!r} is not a count; write a whole number, such as 4")
+    return int(text)
