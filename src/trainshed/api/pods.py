@@ -2,14 +2,18 @@
 
 from collections import Counter
 
-from trainshed.api import quantity
-from trainshed.api.objects import Json, dig
+from trainshed.api import keys, quantity
+from trainshed.api.objects import Json, annotations_of, dig
 
 DEFAULT_GRACE = 30
 
 
 def has_ended(pod: Json) -> bool:
     return dig(pod, "status", "phase") in ("Succeeded", "Failed")
+
+
+def devices_of(pod_or_node: Json) -> list[str]:
+    return [device for device in annotations_of(pod_or_node).get(keys.DEVICES, "").split(",") if device]
 
 
 def grace_of(pod: Json) -> int:

@@ -47,7 +47,11 @@ def secret_name(job_uid: str) -> str:
 
 
 def secret(job: Json, data: dict[str, str]) -> Json:
-    metadata = {"name": secret_name(uid_of(job)), "namespace": namespace_of(job), "ownerReferences": [reference_to(job)]}
+    metadata = {
+        "name": secret_name(uid_of(job)),
+        "namespace": namespace_of(job),
+        "ownerReferences": [reference_to(job)],
+    }
     return _secret(metadata, annotations_of(job)[keys.OWNER], data)
 
 

@@ -1,0 +1,50 @@
+"""The commands. Each module is imported only when one of its commands runs, since start-up is most of their time."""
+
+import importlib
+
+import click
+
+from trainshed.home import HomeError
+
+_MODULES = {
+    "run": ("run",),
+    "listings": ("jobs", "queues", "nodes", "runtimes"),
+    "job": ("logs", "wait", "why", "cancel", "hold", "release"),
+    "queue": ("queue",),
+    "manifests": ("apply", "delete"),
+    "render": ("render",),
+    "serve": ("serve", "stop", "kubeconfig"),
+}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return [name for names in _MODULES.values() for name in names]
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        for module, names in _MODULES.items():
+            if cmd_name in names:
+                command: click.Command = getattr(importlib.import_module(f"{__name__}.{module}"), cmd_name)
+                return command
+        return None
+
+    def invoke(self, ctx: click.Context) -> object:
+        try:
+            return super().invoke(ctx)
+        except HomeError as error:
+            raise click.ClickException(str(error)) from error
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(package_name="trainshed")
+def trainshed() -> None:
+    """Share GPUs between teams that train models.
+
+    \b
+    Start with:
+      trainshed run --nodes 2 --gpus 1 -- torchrun train.py
+    """
+
+
+def main() -> None:
+    trainshed(prog_name="trainshed")

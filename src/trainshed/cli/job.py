@@ -1,0 +1,126 @@
+"""The commands that take the name of a job."""
+
+import sys
+
+import click
+
+from trainshed.cli import options
+from trainshed.cli.attach import FINAL_STATES, attach, conclude, exit_code, replay, summary
+from trainshed.cli.client import Client, Json, Refusal, job_path
+from trainshed.cli.output import Output
+from trainshed.cli.printing import as_json, counted, note, plain, span
+
+
+@click.command()
+@click.argument("job")
+@click.option("-f", "--follow", is_flag=True, help="Go on until the job ends, through preemptions and retries.")
+@click.option("--rank", type=options.count, help="Only this rank.")
+@click.option("--tail", type=options.count, metavar="N", help="Only the last N lines of each rank and attempt.")
+@options.namespace
+def logs(job: str, follow: bool, rank: int | None, tail: int | None, namespace: str) -> None:
+    """Print a job's output, from all ranks and attempts."""
+    client = Client()
+    detail = client.get(job_path(namespace, job))
+    if rank is not None and rank >= detail["pods"]:
+        raise click.ClickException(f"job {job} has no rank {rank}; its ranks are 0 to {detail['pods'] - 1}")
+    if follow and detail["state"] not in FINAL_STATES:
+        note(summary(client, attach(client, namespace, job, Output(client, follow=True, rank=rank, tail=tail))))
+    elif detail["attempts"]:
+        replay(client, detail, Output(client, follow=False, rank=rank, tail=tail))
+    else:
+        note(f"{job} has not started: it is {detail['state']}. `trainshed why {job}` says more.")
+
+
+@click.command()
+@click.argument("job")
+@options.namespace
+@options.output
+def wait(job: str, namespace: str, output: str) -> None:
+    """Wait for a job to end, and exit with its code."""
+    client = Client()
+    detail = attach(client, namespace, job, None)
+    if output == "json":
+        as_json(detail)
+        sys.exit(exit_code(detail))
+    conclude(client, detail)
+
+
+@click.command()
+@click.argument("job")
+@options.namespace
+@options.output
+def why(job: str, namespace: str, output: str) -> None:
+    """Say why a job waits or was stopped, and what would change that."""
+    client = Client()
+    detail = client.get(job_path(namespace, job) + "/why")
+    if output == "json":
+        as_json(detail)
+        return
+    lines = [summary(client, detail)] if detail["state"] in FINAL_STATES else _present(detail)
+    past = [attempt for attempt in detail["attempts"] if attempt["ended"]]
+    if detail["finished"] and past and past[-1]["outcome"] == detail["outcome"]:
+        past.pop()
+    if past:
+        lines += ["", "Earlier:", *(f"  attempt {a['number']}, {a['outcome']}: {a['message']}" for a in past[-10:])]
+    click.echo(plain("\n".join(lines)))
+
+
+def _present(job: Json) -> list[str]:
+    name, state = job["name"], job["state"]
+    if explanation := job["explanation"]:
+        return [f"{name} is waiting in queue {job['queue']}.", *explanation["lines"]]
+    if state == "Held":
+        return [f"{name} is on hold. `trainshed release {name}` queues it again."]
+    if state == "Stopping":
+        return [f"{name} is stopping ({job['attempts'][-1]['outcome']}): {job['message']}"]
+    if state != "Running":
+        return [f"{name} is starting."]
+    attempt = job["attempts"][-1]
+    lines = [
+        f"{name} is running in queue {job['queue']} on {counted(job['gpus'], 'GPU')}, {span(job['run_time_s'])} so far."
+    ]
+    return lines + (
+        [f"It last saved a checkpoint at {attempt['checkpoint_saved']}."] if attempt["checkpoint_saved"] else []
+    )
+
+
+def _order(verb: str, names: tuple[str, ...], namespace: str, done: str) -> None:
+    """One job's refusal does not spare the others."""
+    client, failed = Client(), False
+    for name in names:
+        try:
+            job = client.post(f"{job_path(namespace, name)}/{verb}")
+        except Refusal as refusal:
+            refusal.show()
+            failed = True
+        else:
+            stopping = "; its processes have their grace period to stop" if job["state"] == "Stopping" else ""
+            click.echo(f"{job['name']} {done}{stopping}")
+    sys.exit(int(failed))
+
+
+_jobs = click.argument("jobs", metavar="JOB...", nargs=-1, required=True)
+
+
+@click.command()
+@_jobs
+@options.namespace
+def cancel(jobs: tuple[str, ...], namespace: str) -> None:
+    """End jobs for good. Their logs and checkpoints stay."""
+    _order("cancel", jobs, namespace, "cancelled")
+
+
+@click.command()
+@_jobs
+@options.namespace
+def hold(jobs: tuple[str, ...], namespace: str) -> None:
+    """Keep jobs out of their queue, stopping them if they run."""
+    _order("hold", jobs, namespace, "held")
+
+
+@click.command()
+@_jobs
+@options.namespace
+def release(jobs: tuple[str, ...], namespace: str) -> None:
+    """Put held jobs back in their old place in the queue."""
+    _order("release", jobs, namespace, "released")

@@ -1,0 +1,104 @@
+"""`jobs`, `queues`, `nodes` and `runtimes`."""
+
+from collections.abc import Callable, Mapping
+
+import click
+
+from trainshed.cli import options
+from trainshed.cli.client import Client, Json
+from trainshed.cli.printing import as_json, note, span, table
+
+Columns = Mapping[str, Callable[[Json], object]]
+
+
+def _show(rows: list[Json], output: str, columns: Columns, if_none: str) -> None:
+    if output == "json":
+        as_json(rows)
+    elif rows:
+        table(list(columns), [[cell(row) for cell in columns.values()] for row in rows])
+    else:
+        note(if_none)
+
+
+@click.command()
+@click.option("-n", "--namespace", help="Only this namespace.")
+@click.option("--queue", help="Only this queue.")
+@click.option("--active", is_flag=True, help="Only jobs that have not ended.")
+@options.output
+def jobs(namespace: str | None, queue: str | None, active: bool, output: str) -> None:
+    """List jobs, oldest first."""
+    rows = Client().get("/jobs", namespace=namespace)
+    rows = [row for row in rows if queue in (None, row["queue"]) and not (active and row["finished"])]
+    several_namespaces, several_owners = (len({row[key] for row in rows}) > 1 for key in ("namespace", "owner"))
+    columns: Columns = {
+        "NAMESPACE": lambda job: job["namespace"] if several_namespaces or job["namespace"] != "default" else None,
+        "NAME": lambda job: job["name"],
+        "OWNER": lambda job: job["owner"] if several_owners else None,
+        "QUEUE": lambda job: job["queue"],
+        "STATE": lambda job: job["state"],
+        "PRIORITY": lambda job: job["priority"],
+        "GPUS": lambda job: job["gpus"],
+        "AGE": lambda job: span(job["age_s"]),
+        "RAN": lambda job: span(job["run_time_s"]) if job["started"] else None,
+        "PREEMPTED": lambda job: job["preemptions"] or None,
+        "PROGRESS": lambda job: progress(job["progress"] or {}),
+        "NOTE": lambda job: job["message"],
+    }
+    _show(rows, output, columns, "No jobs. Submit one with `trainshed run -- COMMAND`.")
+
+
+def progress(report: Json) -> str:
+    parts = [f"{report['progressPercentage']}%"] if "progressPercentage" in report else []
+    if left := report.get("estimatedRemainingSeconds"):
+        parts.append(f"{span(left)} left")
+    return " ".join(parts + [f"{metric['name']}={metric['value']}" for metric in report.get("metrics", ())[:2]])
+
+
+@click.command()
+@options.output
+def queues(output: str) -> None:
+    """List queues, with their guarantees and use."""
+    rows = Client().get("/queues")
+    several_cohorts = len({row["cohort"] for row in rows}) > 1
+    columns: Columns = {
+        "QUEUE": lambda queue: queue["name"],
+        "COHORT": lambda queue: queue["cohort"] if several_cohorts else None,
+        "GUARANTEED GPUS": lambda queue: queue["guaranteed_gpus"],
+        "USED": lambda queue: queue["used_gpus"],
+        "BORROWED": lambda queue: queue["borrowed_gpus"],
+        "RUNNING": lambda queue: queue["running"],
+        "WAITING": lambda queue: queue["waiting"],
+        "NOTE": lambda queue: queue["message"],
+    }
+    _show(rows, output, columns, "No queues. Make one with `trainshed queue create NAME --gpus N`.")
+
+
+@click.command()
+@options.output
+def nodes(output: str) -> None:
+    """List machines, with what is requested of them."""
+    columns: Columns = {
+        "NODE": lambda node: node["name"],
+        "STATE": lambda node: node["state"],
+        "GPUS": lambda node: f"{node['used_gpus']}/{node['gpus']}",
+        "CPUS": lambda node: f"{node['used_cpus']:g}/{node['cpus']:g}",
+        "MEMORY": lambda node: f"{node['used_memory'] / 2**30:.0f}/{node['memory'] / 2**30:.0f} GiB",
+        "NOTE": lambda node: "; ".join(
+            f"GPU {d['id']} is {d['unavailable']}" for d in node["devices"] if d["unavailable"]
+        ),
+    }
+    _show(Client().get("/nodes"), output, columns, "No nodes.")
+
+
+@click.command()
+@options.output
+def runtimes(output: str) -> None:
+    """List the runtimes that jobs can name."""
+    columns: Columns = {
+        "RUNTIME": lambda runtime: runtime["name"],
+        "NAMESPACE": lambda runtime: runtime["namespace"],
+        "FRAMEWORK": lambda runtime: runtime["framework"],
+        "POLICY": lambda runtime: runtime["policy"],
+        "NODES": lambda runtime: runtime["nodes"],
+    }
+    _show(Client().get("/runtimes"), output, columns, "No runtimes.")

@@ -1,0 +1,96 @@
+"""`serve`, `stop` and `kubeconfig`."""
+
+import base64
+import os
+import select
+import sys
+from contextlib import suppress
+
+import click
+
+from trainshed import home
+from trainshed.cli.client import ALREADY_SERVING, Client, Json
+from trainshed.cli.printing import as_json, warn
+
+MOST_DECLARED_GPUS = 4096
+
+
+@click.command()
+@click.option("--gpus", type=click.IntRange(0, MOST_DECLARED_GPUS), help="Declare this many, instead of detecting.")
+@click.option("--cpus", type=click.IntRange(1, 1_000_000), help="Declare this many, instead of detecting.")
+@click.option("--port", type=click.IntRange(0, 65535), default=0, help="On 127.0.0.1. By default, any free one.")
+@click.option("--config", metavar="FILE", help="A Kueue Configuration, for fair sharing.")
+@click.option("--as-before", is_flag=True, hidden=True, help="Use the last settings, as client commands do.")
+def serve(gpus: int | None, cpus: int | None, port: int, config: str | None, as_before: bool) -> None:
+    """Run the server in the foreground.
+
+    Other commands start it by themselves, with the settings that it last had.
+    """
+    folder, configuration = home.locate(), _configuration(config) if config else None
+    home.prepare(folder)
+    try:
+        home.lock(folder)
+    except home.AlreadyServing as error:
+        if not as_before:
+            click.echo(f"Error: {error}", err=True)
+        sys.exit(ALREADY_SERVING)
+
+    import asyncio
+    import logging
+    from pathlib import Path
+
+    from trainshed.api.errors import StorageFailed
+    from trainshed.cluster.database import UnusableStore
+    from trainshed.server import embedded
+    from trainshed.server.settings import Settings
+
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    settings = Settings.load(Path(folder))
+    if not as_before:
+        settings = Settings(gpus, cpus, port, configuration, settings.last_port)
+    try:
+        asyncio.run(embedded.serve(Path(folder), settings, lambda facts: click.echo(f"Trainshed is ready: {facts}")))
+    except (UnusableStore, StorageFailed, OSError) as error:
+        raise click.ClickException(str(error)) from error
+
+
+def _configuration(path: str) -> Json:
+    from trainshed.api import configuration
+    from trainshed.api.errors import ApiError
+    from trainshed.cli.manifests import located, read
+
+    manifest, *others = read((path,))
+    if others:
+        raise click.ClickException(f"{path} must hold one Configuration, and holds {len(others) + 1} documents")
+    try:
+        for warning in configuration.load(manifest.document)[1]:
+            warn(warning)
+    except ApiError as error:
+        raise click.ClickException("\n".join(located(manifest, error.status())).strip()) from error
+    return manifest.document
+
+
+@click.command()
+def stop() -> None:
+    """End the server. Running jobs go on, and the next server adopts them."""
+    client = Client()
+    if not client.is_serving():
+        click.echo("No server is running.")
+        return
+    pid = client.post("/stop")["pid"]
+    with suppress(ProcessLookupError):
+        select.select([os.pidfd_open(pid)], [], [], 60)
+    click.echo("The server has stopped. Any running jobs go on.")
+
+
+@click.command()
+@click.option("-o", "--output", type=click.Choice(["yaml", "json"]), default="yaml", show_default=True)
+def kubeconfig(output: str) -> None:
+    """Print a kubeconfig, for kubectl and the Kubeflow SDK.
+
+    It holds your token. Jobs sent with it get the PATH that you have now.
+    """
+    import yaml
+
+    config = Client().post("/kubeconfig", {"path": base64.b64encode(os.environb.get(b"PATH", b"")).decode()})
+    as_json(config) if output == "json" else click.echo(yaml.safe_dump(config, sort_keys=False), nl=False)

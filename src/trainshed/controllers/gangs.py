@@ -1,0 +1,257 @@
+"""Runs the gangs: records each step of a job's life, then makes its pods, quota and status match the record."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from dataclasses import replace as with_fields
+
+from msgspec.structs import replace
+
+from trainshed import jobs
+from trainshed.api import keys
+from trainshed.api.errors import AlreadyExists
+from trainshed.api.kinds import BY_NAME, JOB_KINDS, POD, WORKLOAD
+from trainshed.api.objects import (
+    Json,
+    annotations_of,
+    dig,
+    labels_of,
+    name_of,
+    namespace_of,
+    reference_to,
+    timestamp,
+    true_condition,
+    uid_of,
+    with_annotations,
+    with_metadata,
+    with_status,
+)
+from trainshed.api.placement import placement_of
+from trainshed.api.pods import grace_of, has_ended
+from trainshed.api.record import Attempt, Outcome, Record, State, record_of, with_record
+from trainshed.cluster.interface import Change, Cluster, Key
+from trainshed.controllers import lifecycle
+from trainshed.controllers.events import Recorder
+from trainshed.controllers.intake import fault_in
+from trainshed.controllers.lifecycle import Scene
+from trainshed.controllers.site import Site
+from trainshed.controllers.work import WorkQueue
+from trainshed.controllers.workloads import FINALIZER, job_of, queueing, runtime_in, workload_of
+from trainshed.jobs import Gang, Launch
+from trainshed.translate import status
+
+LAST_GRACE = 2
+"""Seconds between SIGTERM and SIGKILL for a job that has let its whole notice pass."""
+
+
+@dataclass
+class _Rendered:
+    """What is costly to work out again on every pass."""
+
+    source: object
+    gang: Gang
+    attempt: int | None = None
+    pods: list[Json] = field(default_factory=list)
+
+
+class GangController:
+    def __init__(
+        self, cluster: Cluster, site: Site, recorder: Recorder, clock: Callable[[], float] = time.time
+    ) -> None:
+        self._cluster, self._site, self._recorder, self._clock = cluster, site, recorder, clock
+        self._queue = WorkQueue(self._reconcile)
+        self._rendered: dict[Key, _Rendered] = {}
+        cluster.subscribe(WORKLOAD, self._on_workload)
+        cluster.subscribe(POD, self._on_pod)
+        for kind in JOB_KINDS:
+            cluster.subscribe(kind, self._on_job)
+
+    async def run(self) -> None:
+        await self._queue.run()
+
+    def _on_workload(self, change: Change) -> None:
+        if keys.JOB_UID in labels_of(change.obj):
+            self._queue.add(Key.of(WORKLOAD, change.obj))
+
+    def _on_pod(self, change: Change) -> None:
+        for owner in change.obj["metadata"].get("ownerReferences") or ():
+            if owner["kind"] == WORKLOAD.name:
+                self._queue.add(Key(WORKLOAD, namespace_of(change.obj), owner["name"]))
+
+    def _on_job(self, change: Change) -> None:
+        if workload := workload_of(self._cluster, change.obj):
+            self._queue.add(Key.of(WORKLOAD, workload))
+
+    async def _reconcile(self, key: Key) -> None:
+        workload = self._cluster.get(WORKLOAD, key.name, key.namespace)
+        if workload is None or FINALIZER not in dig(workload, "metadata", "finalizers", default=()):
+            self._rendered.pop(key, None)
+            if workload:
+                await self._expire(key, workload)
+            return
+        before = record_of(workload)
+        scene = self._look(key, workload, before)
+        record = lifecycle.advance(before, scene)
+        if scene.gang and record.current and not before.current:
+            record, scene = self._open(key, scene.gang, record, scene)
+        edited = _following_job(self._cluster, workload, record, scene.gang)
+        if edited != workload:
+            scene = with_fields(scene, workload=await self._cluster.update(WORKLOAD, edited))
+            self._announce(before, record, scene)
+        if (deadline := lifecycle.next_deadline(record, scene)) is not None:
+            self._queue.add_after(key, deadline - scene.now)
+        await self._act(key, record, scene)
+
+    def _look(self, key: Key, workload: Json, record: Record) -> Scene:
+        attempt, job = record.current, job_of(self._cluster, workload)
+        pods = {name_of(pod): pod for pod in self._pods(workload, attempt)} if attempt else {}
+        gang, planned, fault = None, [], ""
+        if job:
+            try:
+                gang = self._gang(key, workload, job)
+                planned = self._planned(key, workload, attempt) if attempt else []
+            except Exception as error:
+                gang, fault = None, fault_in(job, error)
+        return Scene(workload, gang, fault, planned, pods, self._clock())
+
+    def _pods(self, workload: Json, attempt: Attempt) -> list[Json]:
+        pods = self._cluster.owned_by(uid_of(workload), POD)
+        return [pod for pod in pods if labels_of(pod)[keys.ATTEMPT] == str(attempt.number)]
+
+    def _gang(self, key: Key, workload: Json, job: Json) -> Gang:
+        source = (job["metadata"]["generation"], labels_of(job), annotations_of(job))
+        rendered = self._rendered.get(key)
+        if rendered is None or rendered.source != source:
+            rendered = self._rendered[key] = _Rendered(source, jobs.describe(job, runtime_in(workload)))
+        return with_fields(rendered.gang, job=job)
+
+    def _planned(self, key: Key, workload: Json, attempt: Attempt) -> list[Json]:
+        rendered = self._rendered[key]
+        if rendered.attempt != attempt.number:
+            rendered.pods = jobs.pods(rendered.gang, self._launch(workload, attempt))
+            rendered.attempt = attempt.number
+        return rendered.pods
+
+    def _launch(self, workload: Json, attempt: Attempt) -> Launch:
+        assignments = dig(workload, "status", "admission", "podSetAssignments", default=())
+        counts = {entry["name"]: entry["count"] for entry in (*workload["spec"]["podSets"], *assignments)}
+        return Launch(attempt.number, counts, self._site.ports(attempt.ports))
+
+    def _open(self, key: Key, gang: Gang, record: Record, scene: Scene) -> tuple[Record, Scene]:
+        """Render a new attempt's pods, which picks the ports that its record must hold."""
+        attempt = replace(record.attempts[-1], ports={})
+        self._rendered[key].attempt = None
+        planned = self._planned(key, scene.workload, attempt)
+        return replace(record, attempts=(*record.attempts[:-1], attempt)), with_fields(scene, planned=planned)
+
+    async def _act(self, key: Key, record: Record, scene: Scene) -> None:
+        attempt = record.current
+        if attempt and attempt.ending:
+            await self._stop_pods(key, attempt, attempt.ending.at, scene)
+        elif attempt and scene.gang and scene.assessment:
+            await self._start_pods(scene.gang, attempt, scene.assessment.due, scene)
+            if done := [{"name": role, "count": count} for role, count in scene.assessment.done.items() if count]:
+                await self._edit_status(scene.workload, lambda workload: with_status(workload, reclaimablePods=done))
+        await self._write_job_status(record, scene)
+        if record.result:
+            succeeded, message = record.state is State.SUCCEEDED, record.result.message
+            if not true_condition(scene.workload, status.FINISHED):
+                await self._edit_status(scene.workload, lambda w: status.finished(w, succeeded, message, scene.now))
+            await self._cluster.modify(WORKLOAD, scene.workload, _without_finalizer)
+        elif (
+            attempt is None
+            and status.admission_of(scene.workload)
+            and not lifecycle.unused_admission(record, scene.workload)
+        ):
+            delay = lifecycle.backoff(record)
+            released = status.released(scene.workload, scene.now, scene.now + delay if delay else None)
+            await self._cluster.update_status(WORKLOAD, released)
+
+    async def _edit_status(self, workload: Json, edit: Callable[[Json], Json]) -> None:
+        await self._cluster.modify(WORKLOAD, workload, edit, status=True)
+
+    async def _start_pods(self, gang: Gang, attempt: Attempt, due: list[Json], scene: Scene) -> None:
+        placement = placement_of(scene.workload)
+        if not due or placement is None:
+            return
+        ownership = {key: value for key, value in annotations_of(scene.workload).items() if key == keys.OWNER}
+
+        def owned(obj: Json, *others: Json) -> Json:
+            references = [reference_to(gang.job), *(reference_to(other) | {"controller": False} for other in others)]
+            return with_annotations(with_metadata(obj, ownerReferences=references), ownership)
+
+        if not scene.pods:
+            for companion in jobs.companions(gang, self._launch(scene.workload, attempt)):
+                await self._provide(owned(companion))
+        for pod in due:
+            place = placement.places[labels_of(pod)[keys.ROLE]][int(annotations_of(pod)[keys.SLOT])]
+            # The Workload owns the pods too, so that deleting the job leaves it to us to stop them.
+            await self._cluster.create(POD, self._site.bind(owned(pod, scene.workload), place))
+
+    async def _provide(self, companion: Json) -> None:
+        with suppress(AlreadyExists):
+            await self._cluster.create(BY_NAME[companion["kind"]], companion)
+
+    async def _stop_pods(self, key: Key, attempt: Attempt, since: float, scene: Scene) -> None:
+        for pod in scene.pods.values():
+            if has_ended(pod):
+                continue
+            if not lifecycle.gets_notice(attempt):
+                await self._site.stop(pod, grace_of(pod))
+            elif scene.now >= (deadline := since + grace_of(pod)):
+                await self._site.stop(pod, LAST_GRACE)
+            else:
+                await self._give_notice(pod, deadline)
+                self._queue.add_after(key, deadline - scene.now)
+
+    async def _give_notice(self, pod: Json, deadline: float) -> None:
+        await self._cluster.modify(POD, pod, lambda pod: with_annotations(pod, {keys.NOTICE: timestamp(deadline)}))
+
+    async def _write_job_status(self, record: Record, scene: Scene) -> None:
+        if gang := scene.gang:
+            pods = self._pods(scene.workload, record.attempts[-1]) if record.attempts else []
+
+            def edit(job: Json) -> Json:
+                return job | {"status": jobs.status(with_fields(gang, job=job), record, pods, scene.now)}
+
+            await self._cluster.modify(BY_NAME[gang.job["kind"]], gang.job, edit, status=True)
+
+    async def _expire(self, key: Key, workload: Json) -> None:
+        expires, job = record_of(workload).expires, job_of(self._cluster, workload)
+        if expires is None or job is None:
+            return
+        if (left := expires - self._clock()) > 0:
+            self._queue.add_after(key, left)
+        elif jobs.describe(job, runtime_in(workload)).ttl_deletes_job:
+            await self._cluster.delete(BY_NAME[job["kind"]], job)
+        else:
+            await asyncio.gather(*(self._cluster.delete(POD, p) for p in self._cluster.owned_by(uid_of(workload), POD)))
+
+    def _announce(self, before: Record, record: Record, scene: Scene) -> None:
+        job = job_of(self._cluster, scene.workload)
+        if job is None or record.state is before.state:
+            return
+        ending = record.result or (record.attempts[-1].ending if record.attempts else None)
+        if record.state is State.RUNNING:
+            self._recorder.record(job, "Started", f"Attempt {len(record.attempts) - 1} is running")
+        elif ending and (record.result or (before.current and not before.current.ending)):
+            warning = ending.outcome not in (Outcome.SUCCEEDED, Outcome.CANCELLED, Outcome.HELD)
+            self._recorder.record(job, ending.outcome, ending.message or "The job has finished", warning=warning)
+
+
+def _following_job(cluster: Cluster, workload: Json, record: Record, gang: Gang | None) -> Json:
+    """The Workload with its new record, and with whatever the owner has changed on the job."""
+    spec = workload["spec"]
+    if gang and not record.result:
+        if gang.suspend != record.suspend:
+            spec, record = spec | {"active": not gang.suspend}, replace(record, suspend=gang.suspend)
+        named = (gang.queue, gang.priority_class or gang.pod_priority_class)
+        if named != (spec["queueName"], dig(spec, "priorityClassRef", "name")) and not status.admission_of(workload):
+            spec = {key: value for key, value in spec.items() if key != "priorityClassRef"} | queueing(cluster, gang)
+    return with_record(workload | {"spec": spec}, record)
+
+
+def _without_finalizer(workload: Json) -> Json:
+    return with_metadata(workload, finalizers=[f for f in workload["metadata"]["finalizers"] if f != FINALIZER])

@@ -1,0 +1,99 @@
+"""The queues that `trainshed queue` makes, and the cohort in which they lend to each other.
+
+They ration GPUs only. Their other quotas are beyond any machine, and what fits on the nodes decides.
+"""
+
+from trainshed.api import keys, quantity
+from trainshed.api.kinds import CLUSTER_QUEUE, COHORT, LOCAL_QUEUE, NODE, RESOURCE_FLAVOR, WORKLOAD_PRIORITY_CLASS, Kind
+from trainshed.api.objects import Json, dig, name_of
+from trainshed.cluster.interface import Cluster
+from trainshed.controllers.work import WorkQueue
+
+SHARED = "trainshed"
+"""The name of both the root Cohort and the flavor."""
+DEFAULT_QUEUE = "default"
+PRIORITIES = {"low": -1000, "normal": 0, "high": 1000}
+
+_UNRATIONED = {"cpu": "1M", "memory": "1Pi", "ephemeral-storage": "1Pi"}
+
+
+def priorities() -> list[Json]:
+    return [_document(WORKLOAD_PRIORITY_CLASS, name, value=value) for name, value in PRIORITIES.items()]
+
+
+def foundation() -> list[Json]:
+    """What every team's queue refers to."""
+    groups = _resource_groups({keys.GPU: "0"})
+    return [_document(RESOURCE_FLAVOR, SHARED, spec={}), _document(COHORT, SHARED, spec={"resourceGroups": groups})]
+
+
+def cluster_queue(name: str, gpus: int) -> Json:
+    preemption = {
+        "reclaimWithinCohort": "Any",
+        "withinClusterQueue": "LowerPriority",
+        "borrowWithinCohort": {"policy": "LowerPriority"},
+    }
+    groups = _resource_groups({keys.GPU: str(gpus), **_UNRATIONED})
+    spec = {"cohortName": SHARED, "namespaceSelector": {}, "preemption": preemption, "resourceGroups": groups}
+    return _document(CLUSTER_QUEUE, name, spec=spec)
+
+
+def local_queue(name: str, namespace: str) -> Json:
+    queue = _document(LOCAL_QUEUE, name, spec={"clusterQueue": name})
+    return queue | {"metadata": {"name": name, "namespace": namespace}}
+
+
+def gpu_quotas(queue: Json) -> list[Json]:
+    """A ClusterQueue's or Cohort's entries for GPUs, one for each flavor. They are part of the document."""
+    groups = dig(queue, "spec", "resourceGroups", default=())
+    return [q for group in groups for flavor in group["flavors"] for q in flavor["resources"] if q["name"] == keys.GPU]
+
+
+def guarantee(queue: Json) -> int:
+    return sum(quantity.parse(quota["nominalQuota"], keys.GPU) for quota in gpu_quotas(queue))
+
+
+def guarantees(cluster: Cluster) -> dict[str, int]:
+    queues = [queue for queue in cluster.all(CLUSTER_QUEUE) if dig(queue, "spec", "cohortName") == SHARED]
+    return {name_of(queue): guarantee(queue) for queue in queues}
+
+
+def capacity(cluster: Cluster) -> int:
+    amounts = (dig(node, "status", "allocatable", keys.GPU, default=0) for node in cluster.all(NODE))
+    return sum(quantity.parse(amount, keys.GPU) for amount in amounts)
+
+
+def balanced(cluster: Cluster, cohort: Json) -> Json:
+    """The root Cohort, holding just the GPUs that nobody is guaranteed."""
+    spare = max(0, capacity(cluster) - sum(guarantees(cluster).values()))
+    return cohort | {"spec": cohort["spec"] | {"resourceGroups": _resource_groups({keys.GPU: str(spare)})}}
+
+
+class BalanceController:
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+        self._queue = WorkQueue(self._reconcile)
+        for kind, part in ((NODE, ("status", "allocatable")), (CLUSTER_QUEUE, ("spec",)), (COHORT, ("spec",))):
+            self._follow(kind, part)
+
+    def _follow(self, kind: Kind, part: tuple[str, ...]) -> None:
+        self._cluster.subscribe(
+            kind,
+            lambda c: self._queue.add(SHARED) if c.deleted or dig(c.obj, *part) != dig(c.old or {}, *part) else None,
+        )
+
+    async def run(self) -> None:
+        await self._queue.run()
+
+    async def _reconcile(self, name: str) -> None:
+        if cohort := self._cluster.get(COHORT, name):
+            await self._cluster.modify(COHORT, cohort, lambda cohort: balanced(self._cluster, cohort))
+
+
+def _resource_groups(quotas: dict[str, str]) -> list[Json]:
+    resources = [{"name": name, "nominalQuota": amount} for name, amount in quotas.items()]
+    return [{"coveredResources": list(quotas), "flavors": [{"name": SHARED, "resources": resources}]}]
+
+
+def _document(kind: Kind, name: str, **fields: object) -> Json:
+    return {"apiVersion": kind.api_version, "kind": kind.name, "metadata": {"name": name}, **fields}

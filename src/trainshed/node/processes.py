@@ -1,0 +1,84 @@
+"""Finding and signalling a pod's processes through /proc."""
+
+import ctypes
+import os
+import signal
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from trainshed.node.plan import POD_MARK
+
+BOOT_ID = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+_PR_SET_CHILD_SUBREAPER = 36
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+class Process(NamedTuple):
+    pid: int
+    parent: int
+    name: str
+    identity: str
+
+    @classmethod
+    def of(cls, pid: int) -> "Process | None":
+        """None if it has ended."""
+        try:
+            head, _, tail = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")
+        except OSError:
+            return None
+        fields = tail.split()
+        # The first thread shows as a zombie once it has ended, even while others run on.
+        if fields[0] == b"Z" and fields[17] == b"1":
+            return None
+        return cls(pid, int(fields[1]), os.fsdecode(head.partition(b"(")[2]), f"{BOOT_ID}/{pid}/{int(fields[19])}")
+
+    def send(self, signum: signal.Signals) -> None:
+        """Signal this process, and never one that has since been given its id."""
+        with suppress(ProcessLookupError, PermissionError):
+            handle = os.pidfd_open(self.pid)
+            try:
+                if (now := Process.of(self.pid)) and now.identity == self.identity:
+                    signal.pidfd_send_signal(handle, signum)
+            finally:
+                os.close(handle)
+
+
+class Tree:
+    """The machine's processes at one moment."""
+
+    def __init__(self) -> None:
+        self.all = [p for entry in os.listdir("/proc") if entry.isdigit() and (p := Process.of(int(entry)))]
+        self.children: defaultdict[int, list[Process]] = defaultdict(list)
+        for process in self.all:
+            self.children[process.parent].append(process)
+
+    def walk(self, roots: Iterable[Process], through: Callable[[Process], bool] = lambda _: True) -> Iterator[Process]:
+        """The roots and their descendants, parents first."""
+        for process in roots:
+            yield process
+            if through(process):
+                yield from self.walk(self.children[process.pid], through)
+
+
+def adopt_orphans() -> None:
+    """From now on, a descendant whose parent ends becomes this process's child, however it has detached itself."""
+    if _libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
+        raise OSError(ctypes.get_errno(), "cannot become a subreaper")
+
+
+def survivors(pod_uid: str, identities: set[str]) -> list[Process]:
+    """What is left of a pod whose supervisor is gone."""
+    mark = f"{POD_MARK}={pod_uid}".encode()
+
+    def belongs(process: Process) -> bool:
+        try:
+            return process.identity in identities or mark in Path(f"/proc/{process.pid}/environ").read_bytes()
+        except OSError:
+            return False
+
+    tree = Tree()
+    return list(set(tree.walk(filter(belongs, tree.all))))

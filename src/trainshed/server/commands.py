@@ -1,0 +1,164 @@
+"""The routes under /trainshed/v1, which the commands and running jobs call."""
+
+import asyncio
+import base64
+import os
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import TypeVar
+
+import msgspec
+from aiohttp import web
+
+from trainshed.api.errors import BadRequest, NotFound
+from trainshed.api.kinds import WORKLOAD
+from trainshed.api.objects import Json, uid_of
+from trainshed.cluster.interface import Change
+from trainshed.cluster.store import Store
+from trainshed.controllers.reports import take_report
+from trainshed.server import views
+from trainshed.server.credentials import Credentials
+from trainshed.server.desk import Batch, Desk
+from trainshed.server.identity import USER, Identities, bearer_token
+
+ROOT = "/trainshed/v1"
+REPORT_PATH = f"{ROOT}/report"
+LONGEST_REPORT = 64 << 10
+LONGEST_POLL = 30.0
+
+T = TypeVar("T")
+Answer = Callable[[web.Request], Awaitable[object]]
+
+
+class _QueueOrder(msgspec.Struct):
+    gpus: int
+    namespace: str = "default"
+
+
+class _Client(msgspec.Struct):
+    path: bytes
+
+
+class Commands:
+    def __init__(
+        self, store: Store, desk: Desk, identities: Identities, credentials: Credentials, url: str, stop: asyncio.Event
+    ) -> None:
+        self._store, self._desk, self._identities, self._credentials = store, desk, identities, credentials
+        self._url, self._stop = url, stop
+
+    def routes(self) -> list[web.RouteDef]:
+        job = "/namespaces/{namespace}/jobs/{name}"
+        table: list[tuple[str, str, Answer]] = [
+            ("POST", "/{verb:apply|delete}", self._batch),
+            ("GET", "/{listing:jobs|queues|nodes|runtimes}", self._list),
+            ("GET", job, self._job),
+            ("GET", job + "/why", self._why),
+            ("POST", job + "/{verb:cancel|hold|release}", self._order),
+            ("POST", "/queues/{name}/{verb:create|set|delete}", self._queue),
+            ("POST", "/kubeconfig", self._kubeconfig),
+            ("POST", "/report", self._report),
+            ("POST", "/stop", self._shut_down),
+        ]
+        return [web.route(method, ROOT + path, self._replying(answer)) for method, path, answer in table]
+
+    def _replying(self, answer: Answer) -> Callable[[web.Request], Awaitable[web.Response]]:
+        async def handle(request: web.Request) -> web.Response:
+            body = msgspec.json.encode(await answer(request))
+            await self._store.durable()
+            return web.Response(body=body, content_type="application/json")
+
+        return handle
+
+    async def _batch(self, request: web.Request) -> object:
+        act = self._desk.apply if request.match_info["verb"] == "apply" else self._desk.delete
+        return act(request[USER], await _body(request, Batch))
+
+    async def _list(self, request: web.Request) -> object:
+        listing = request.match_info["listing"]
+        if listing == "jobs":
+            return views.jobs(self._store, request.query.get("namespace", ""), time.time())
+        return {"queues": views.queues, "nodes": views.nodes, "runtimes": views.runtimes}[listing](self._store)
+
+    def _named_job(self, request: web.Request) -> Json:
+        return views.find_job(self._store, request.match_info["namespace"], request.match_info["name"])
+
+    async def _job(self, request: web.Request) -> object:
+        """With `?after=VERSION`, the answer waits until the job has changed from that version."""
+        committed = asyncio.Event()
+
+        def on_commit(_: list[Change]) -> None:
+            committed.set()
+
+        def look() -> Json:
+            committed.clear()
+            return views.job_detail(self._store, self._named_job(request), time.time())
+
+        self._store.commit_listeners.append(on_commit)
+        try:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(LONGEST_POLL):
+                    while (detail := look())["version"] == request.query.get("after"):
+                        await committed.wait()
+        finally:
+            self._store.commit_listeners.remove(on_commit)
+        return detail
+
+    async def _why(self, request: web.Request) -> object:
+        return self._desk.why(self._named_job(request))
+
+    async def _order(self, request: web.Request) -> object:
+        verb, job = request.match_info["verb"], self._named_job(request)
+        if verb == "cancel":
+            self._desk.cancel(request[USER], job)
+        else:
+            self._desk.set_active(request[USER], job, verb == "release")
+        await self._store.durable()
+        return views.job_detail(self._store, job, time.time())
+
+    async def _queue(self, request: web.Request) -> object:
+        user, name, verb = request[USER], request.match_info["name"], request.match_info["verb"]
+        if verb == "delete":
+            self._desk.delete_queue(user, name)
+        elif verb == "set":
+            self._desk.set_queue(user, name, (await _body(request, _QueueOrder)).gpus)
+        else:
+            order = await _body(request, _QueueOrder)
+            self._desk.create_queue(user, name, order.namespace, order.gpus)
+        return {}
+
+    async def _kubeconfig(self, request: web.Request) -> object:
+        user = request[USER]
+        token = self._identities.issue_token(user, (await _body(request, _Client)).path)
+        authority = base64.b64encode(self._credentials.certificate).decode()
+        context = {"cluster": "trainshed", "user": user.name, "namespace": "default"}
+        return {
+            "apiVersion": "v1",
+            "kind": "Config",
+            "clusters": [
+                {"name": "trainshed", "cluster": {"server": self._url, "certificate-authority-data": authority}}
+            ],
+            "users": [{"name": user.name, "user": {"token": token}}],
+            "contexts": [{"name": "trainshed", "context": context}],
+            "current-context": "trainshed",
+        }
+
+    async def _report(self, request: web.Request) -> object:
+        holder = self._credentials.holder(bearer_token(request))
+        body = await request.clone(client_max_size=LONGEST_REPORT).read()
+        workload = self._store.get(WORKLOAD, holder.workload, holder.namespace)
+        if workload is None or uid_of(workload) != holder.uid:
+            raise NotFound("this token's job is gone")
+        await take_report(self._store, workload, int(holder.attempt), body, time.time())
+        return {}
+
+    async def _shut_down(self, request: web.Request) -> object:
+        self._stop.set()
+        return {"pid": os.getpid()}
+
+
+async def _body(request: web.Request, shape: type[T]) -> T:
+    try:
+        return msgspec.json.decode(await request.read(), type=shape)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise BadRequest(f"the request cannot be read: {error}") from error

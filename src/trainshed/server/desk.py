@@ -1,0 +1,179 @@
+"""What the commands ask of the embedded server, each as one request and one transaction."""
+
+import copy
+import time
+
+from msgspec import Struct
+
+from trainshed import jobs
+from trainshed.api import documents, keys, submission
+from trainshed.api.errors import AlreadyExists, ApiError, BadRequest, Conflict, NotFound
+from trainshed.api.kinds import BY_NAME, CLUSTER_QUEUE, JOB_KINDS, KINDS, LOCAL_QUEUE, SECRET, WORKLOAD, Kind
+from trainshed.api.objects import Json, name_of, namespace_of, true_condition, with_annotations, with_metadata
+from trainshed.api.record import record_of
+from trainshed.cluster.interface import Key
+from trainshed.cluster.store import Store
+from trainshed.controllers import teams
+from trainshed.controllers.admission import AdmissionController
+from trainshed.controllers.workloads import find_runtime, new_workload, workload_of
+from trainshed.server import views
+from trainshed.server.identity import User
+from trainshed.server.registry import Registry, Written, key_of
+from trainshed.translate import status
+
+
+class Batch(Struct, forbid_unknown_fields=True):
+    documents: list[Json]
+    namespace: str = "default"
+    """For the documents that name none."""
+    submission: dict[str, str] = {}
+    """See `trainshed.api.submission`."""
+    create_only: bool = False
+    dry_run: bool = False
+
+
+class Refused(ApiError):
+    """Every fault of a batch at once, by the position of its document."""
+
+    code, reason = 422, "Invalid"
+
+    def __init__(self, faults: dict[int, ApiError]) -> None:
+        super().__init__("; ".join(map(str, faults.values())))
+        self._faults = faults
+
+    def status(self) -> Json:
+        faults = [error.status() | {"document": index} for index, error in sorted(self._faults.items())]
+        return super().status() | {"faults": faults}
+
+
+class Desk:
+    def __init__(self, store: Store, registry: Registry, admission: AdmissionController) -> None:
+        self._store, self._registry, self._admission = store, registry, admission
+
+    def apply(self, user: User, batch: Batch) -> list[Json]:
+        """Store all of the documents, or none. Their order does not matter."""
+        results: dict[int, Json] = {}
+        previews: dict[int, Json] = {}
+        with self._store.transaction(dry_run=batch.dry_run):
+            placed, faults = _placed(batch)
+            for index, key, document in placed:
+                try:
+                    written = self._write(user, key.kind, document, batch)
+                except ApiError as error:
+                    faults[index] = error
+                    continue
+                results[index] = _result(Key.of(key.kind, written.obj), written.action, written.warnings)
+                if batch.dry_run and key.kind in JOB_KINDS and written.action == "created":
+                    runtime = find_runtime(self._store, written.obj)
+                    previews[index] = new_workload(self._store, jobs.describe(written.obj, runtime), runtime)
+            if faults:
+                raise Refused(faults)
+        for index, workload in previews.items():
+            results[index]["preview"] = self._admission.preview(workload)
+        return [results[index] for index in sorted(results)]
+
+    def _write(self, user: User, kind: Kind, document: Json, batch: Batch) -> Written:
+        if batch.create_only:
+            written = self._registry.create(user, kind, document)
+        else:
+            written = self._registry.apply(user, document)
+        if kind in JOB_KINDS and written.action == "created" and batch.submission:
+            self._store.insert(SECRET, submission.secret(written.obj, batch.submission))
+        return written
+
+    def delete(self, user: User, batch: Batch) -> list[Json]:
+        results: dict[int, Json] = {}
+        with self._store.transaction(dry_run=batch.dry_run):
+            placed, faults = _placed(batch)
+            for index, key, _ in reversed(placed):
+                try:
+                    self._registry.delete(user, key)
+                    results[index] = _result(key, "deleted", [])
+                except NotFound:
+                    results[index] = _result(key, "not found", [])
+                except ApiError as error:
+                    faults[index] = error
+            if faults:
+                raise Refused(faults)
+        return [results[index] for index in sorted(results)]
+
+    def why(self, job: Json) -> Json:
+        detail = views.job_detail(self._store, job, time.time())
+        workload = workload_of(self._store, job)
+        waits = workload is not None and detail["state"] == "Queued" and not status.admission_of(workload)
+        return detail | {"explanation": self._admission.why(workload) if workload and waits else None}
+
+    def cancel(self, user: User, job: Json) -> None:
+        self._unfinished(job)
+        key = Key.of(BY_NAME[job["kind"]], job)
+        self._registry.patch(user, key, lambda job: with_annotations(job, {keys.CANCEL: "true"}))
+
+    def set_active(self, user: User, job: Json, active: bool) -> None:
+        """Whoever may change a job may hold it, though not write its Workload."""
+        self._registry.policy.authorize(user, "update", BY_NAME[job["kind"]], job)
+        workload = self._unfinished(job)
+        self._store.replace(WORKLOAD, workload | {"spec": workload["spec"] | {"active": active}})
+
+    def _unfinished(self, job: Json) -> Json:
+        workload = workload_of(self._store, job)
+        if workload is None or record_of(workload).result:
+            state = views.job_row(job, workload, time.time())["state"]
+            raise Conflict(f"job {name_of(job)} has already ended: it is {state}")
+        return workload
+
+    def create_queue(self, user: User, name: str, namespace: str, gpus: int) -> None:
+        if self._store.get(CLUSTER_QUEUE, name):
+            raise AlreadyExists(f"queue {name} already exists; change it with `trainshed queue set {name} --gpus N`")
+        with self._store.transaction():
+            self._registry.create(user, CLUSTER_QUEUE, teams.cluster_queue(name, gpus))
+            self._registry.apply(user, teams.local_queue(name, namespace))
+
+    def set_queue(self, user: User, name: str, gpus: int) -> None:
+        queue = copy.deepcopy(self._queue(name))
+        quotas = teams.gpu_quotas(queue)
+        if len(quotas) != 1:
+            raise BadRequest(f"queue {name} has GPUs of {len(quotas)} flavors; change it with `trainshed apply -f`")
+        quotas[0]["nominalQuota"] = str(gpus)
+        self._registry.update(user, CLUSTER_QUEUE, queue)
+
+    def delete_queue(self, user: User, name: str) -> None:
+        queue = self._queue(name)
+        doors = [Key.of(LOCAL_QUEUE, q) for q in self._store.all(LOCAL_QUEUE) if q["spec"]["clusterQueue"] == name]
+        users = [
+            workload["metadata"].get("labels", {}).get(keys.JOB_NAME, name_of(workload))
+            for workload in self._store.all(WORKLOAD)
+            if Key(LOCAL_QUEUE, namespace_of(workload), workload["spec"].get("queueName")) in doors
+            and not true_condition(workload, status.FINISHED)
+        ]
+        if users:
+            listed = ", ".join(users[:5]) + (f" and {len(users) - 5} more" if len(users) > 5 else "")
+            raise Conflict(f"queue {name} still has jobs ({listed}); wait for them or cancel them first")
+        with self._store.transaction():
+            for key in (*doors, Key.of(CLUSTER_QUEUE, queue)):
+                self._registry.delete(user, key)
+
+    def _queue(self, name: str) -> Json:
+        if queue := self._store.get(CLUSTER_QUEUE, name):
+            return queue
+        raise NotFound(f'there is no queue "{name}"; `trainshed queues` lists them')
+
+
+def _placed(batch: Batch) -> tuple[list[tuple[int, Key, Json]], dict[int, ApiError]]:
+    """The documents with their positions and keys, each after those that it may refer to; and the faulty ones."""
+    placed, faults, seen = [], dict[int, ApiError](), set[Key]()
+    for index, document in enumerate(batch.documents):
+        try:
+            kind = documents.kind_of(document)
+            key = key_of(kind, document, batch.namespace)
+            if key.name and key in seen:
+                raise BadRequest(f'{kind.name} "{key.name}" is given twice; rename or remove one')
+        except ApiError as error:
+            faults[index] = error
+            continue
+        seen.add(key)
+        placed.append((index, key, with_metadata(document, namespace=key.namespace) if kind.namespaced else document))
+    return sorted(placed, key=lambda entry: KINDS.index(entry[1].kind)), faults
+
+
+def _result(key: Key, action: str, warnings: list[str]) -> Json:
+    return {"kind": key.kind.name, "namespace": key.namespace, "name": key.name, "action": action, "warnings": warnings}

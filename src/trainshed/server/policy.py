@@ -1,0 +1,149 @@
+"""The checks on a write that need more than the one document: owners, references, and what could never run."""
+
+from trainshed import jobs
+from trainshed.api import keys, references
+from trainshed.api.errors import Cause, Forbidden, Invalid
+from trainshed.api.kinds import (
+    CLUSTER_QUEUE,
+    CLUSTER_TRAINING_RUNTIME,
+    COHORT,
+    JOB_KINDS,
+    LOCAL_QUEUE,
+    NAMESPACE,
+    NODE,
+    POD,
+    TRAINING_RUNTIME,
+    WORKLOAD,
+    Kind,
+)
+from trainshed.api.objects import (
+    Json,
+    annotations_of,
+    dig,
+    labels_of,
+    name_of,
+    namespace_of,
+    with_annotations,
+    with_metadata,
+)
+from trainshed.cluster.store import Store
+from trainshed.controllers import teams
+from trainshed.controllers.feasibility import Feasibility
+from trainshed.controllers.workloads import find, find_runtime, new_workload, queueing, runtime_in, workload_of
+from trainshed.jobs import Gang
+from trainshed.node import support
+from trainshed.server.identity import User
+from trainshed.server.seed import SYSTEM_NAMESPACES
+from trainshed.translate import status
+
+_QUEUE_FIELD = f"metadata.labels[{keys.QUEUE_NAME}]"
+_NOT_MADE_BY_HAND = {
+    POD: "a Pod is not run by itself here, outside any queue; submit it as a batch/v1 Job",
+    NODE: "this server has one node, the machine that it runs on",
+}
+
+
+class ServerPolicy:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._feasibility = Feasibility(store)
+
+    def authorize(self, user: User, verb: str, kind: Kind, obj: Json | None, subresource: str = "") -> None:
+        if not user.admin:
+            raise Forbidden(f"{user.name} may not use this server")
+        if (verb == "create" and kind in _NOT_MADE_BY_HAND) or (verb == "delete" and kind is NODE):
+            raise Forbidden(_NOT_MADE_BY_HAND[kind])
+
+    def visible(self, user: User, kind: Kind, obj: Json) -> Json | None:
+        return obj if user.admin else None
+
+    def admit(self, user: User, kind: Kind, new: Json, old: Json | None) -> tuple[Json, list[str]]:
+        new = _with_owner(user, new, old)
+        notes: list[str] = []
+        if kind in JOB_KINDS:
+            notes = self._check_edited_job(new, old) if old else self._check_new_job(user, new)
+        elif kind in (TRAINING_RUNTIME, CLUSTER_TRAINING_RUNTIME):
+            jobs.check_runtime(new)
+            notes = support.notes(new)
+        elif kind is CLUSTER_QUEUE:
+            self._check_guarantee(new)
+        elif kind is COHORT:
+            references.check_cohort_tree(new, lambda name: self._store.get(COHORT, name))
+        elif kind in (WORKLOAD, POD, NODE):
+            _check_bookkeeping(new, old or {})
+        return new, notes
+
+    def admit_delete(self, user: User, kind: Kind, obj: Json) -> None:
+        if kind is NAMESPACE and name_of(obj) in SYSTEM_NAMESPACES:
+            raise Forbidden(f'the namespace "{name_of(obj)}" is the server\'s own, and cannot be deleted')
+
+    def _check_new_job(self, user: User, job: Json) -> list[str]:
+        runtime = find_runtime(self._store, job)
+        gang = jobs.describe(with_metadata(job, uid="new"), runtime)
+        self._check_queue(user, gang)
+        if hopeless := self._feasibility.check(new_workload(self._store, gang, runtime)):
+            raise _invalid(job, _size_field(job), hopeless)
+        return [*gang.notes, *support.notes(job), *support.review([role.template for role in gang.roles])]
+
+    def _check_edited_job(self, job: Json, old: Json) -> list[str]:
+        workload = workload_of(self._store, old)
+        if workload is None:
+            return []
+        before, gang = (jobs.describe(version, runtime_in(workload)) for version in (old, job))
+        if (gang.queue, gang.priority_class) != (before.queue, before.priority_class):
+            if status.admission_of(workload):
+                raise _invalid(job, "metadata.labels", "queue and priority can change only while the job waits")
+            find(self._store, job, _QUEUE_FIELD, LOCAL_QUEUE, gang.queue)
+            moved = workload | {"spec": workload["spec"] | queueing(self._store, gang)}
+            if hopeless := self._feasibility.check(moved):
+                raise _invalid(job, _QUEUE_FIELD, hopeless)
+        return []
+
+    def _check_queue(self, user: User, gang: Gang) -> None:
+        job, store = gang.job, self._store
+        # The default queue is open to every namespace.
+        is_default = gang.queue == teams.DEFAULT_QUEUE and store.get(CLUSTER_QUEUE, gang.queue)
+        if is_default and not store.get(LOCAL_QUEUE, gang.queue, namespace_of(job)):
+            store.insert(LOCAL_QUEUE, _with_owner(user, teams.local_queue(gang.queue, namespace_of(job)), None))
+        fix = f"make it with `trainshed queue create {gang.queue} --gpus N`"
+        local = find(store, job, _QUEUE_FIELD, LOCAL_QUEUE, gang.queue, fix)
+        if not store.get(CLUSTER_QUEUE, behind := local["spec"]["clusterQueue"]):
+            message = f'queue "{gang.queue}" leads to ClusterQueue "{behind}", which does not exist; apply that first'
+            raise _invalid(job, _QUEUE_FIELD, message)
+
+    def _check_guarantee(self, queue: Json) -> None:
+        if dig(queue, "spec", "cohortName") != teams.SHARED:
+            return
+        others = teams.guarantees(self._store)
+        wanted, had = teams.guarantee(queue), others.pop(name_of(queue), 0)
+        capacity = teams.capacity(self._store)
+        left = max(0, capacity - sum(others.values()))
+        if wanted > max(left, had):
+            held = ", ".join(f"{name} has {gpus}" for name, gpus in sorted(others.items()) if gpus)
+            message = f"a guarantee of {wanted} GPUs is more than the {left} left: the machine has {capacity}"
+            fix = f", and {held}. Ask for fewer, or lower another queue's first" if held else ". Ask for fewer"
+            raise _invalid(queue, "spec.resourceGroups", message + fix)
+
+
+def _with_owner(user: User, new: Json, old: Json | None) -> Json:
+    owner = annotations_of(old).get(keys.OWNER, user.name) if old else user.name
+    if old and annotations_of(new).get(keys.OWNER, owner) != owner:
+        raise _invalid(new, f"metadata.annotations[{keys.OWNER}]", f"is {owner}, and never changes")
+    return with_annotations(new, {keys.OWNER: owner})
+
+
+def _check_bookkeeping(new: Json, old: Json) -> None:
+    """The controllers and the node trust what they wrote on these objects."""
+    for field, read in (("labels", labels_of), ("annotations", annotations_of)):
+        before, after = read(old), read(new)
+        for key in sorted(before.keys() | after.keys()):
+            if key.startswith("trainshed.dev/") and key != keys.OWNER and before.get(key) != after.get(key):
+                raise _invalid(new, f"metadata.{field}[{key}]", "is the server's to write; leave it as it is")
+
+
+def _size_field(job: Json) -> str:
+    return "spec.trainer" if "trainer" in job["spec"] else "spec"
+
+
+def _invalid(obj: Json, field: str, message: str) -> Invalid:
+    return Invalid(obj["kind"], name_of(obj), [Cause(field, message)])

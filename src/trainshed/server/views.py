@@ -1,0 +1,227 @@
+"""Jobs, queues, nodes and runtimes as people ask about them. `-o json` prints these as they are."""
+
+import json
+from collections import Counter
+
+import msgspec
+
+from trainshed.api import keys, pods, quantity
+from trainshed.api.errors import BadRequest, NotFound
+from trainshed.api.kinds import (
+    CLUSTER_QUEUE,
+    CLUSTER_TRAINING_RUNTIME,
+    JOB_KINDS,
+    LOCAL_QUEUE,
+    NODE,
+    POD,
+    TRAINING_RUNTIME,
+    WORKLOAD,
+)
+from trainshed.api.objects import (
+    Json,
+    annotations_of,
+    condition,
+    dig,
+    labels_of,
+    name_of,
+    namespace_of,
+    seconds_of,
+    timestamp,
+    true_condition,
+    uid_of,
+)
+from trainshed.api.record import Attempt, Record, State, record_of
+from trainshed.cluster.interface import Cluster
+from trainshed.controllers import teams
+from trainshed.controllers.workloads import workload_of
+from trainshed.translate import status
+
+
+def find_job(cluster: Cluster, namespace: str, name: str) -> Json:
+    """By name, or by `kind/name` where jobs of two kinds share one."""
+    wanted, _, name = name.rpartition("/")
+    kinds = [kind for kind in JOB_KINDS if wanted.lower() in ("", kind.name.lower(), kind.plural)]
+    found = [job for kind in kinds if (job := cluster.get(kind, name, namespace))]
+    if not found:
+        raise NotFound(f'there is no job "{name}" in namespace {namespace}; `trainshed jobs` lists them')
+    if len(found) > 1:
+        choices = " or ".join(f"{job['kind'].lower()}/{name}" for job in found)
+        raise BadRequest(f'more than one job is named "{name}"; say {choices}')
+    return found[0]
+
+
+def jobs(cluster: Cluster, namespace: str, now: float) -> list[Json]:
+    found = [job for kind in JOB_KINDS for job in cluster.all(kind, namespace)]
+    found.sort(key=lambda job: (job["metadata"]["creationTimestamp"], uid_of(job)))
+    return [job_row(job, workload_of(cluster, job), now) for job in found]
+
+
+def job_row(job: Json, workload: Json | None, now: float) -> Json:
+    record, message = _record_and_message(job, workload)
+    workload = workload or {"spec": {"podSets": []}}
+    granted = dig(workload, "status", "admission", "podSetAssignments", default=())
+    counts = {entry["name"]: entry["count"] for entry in (*workload["spec"]["podSets"], *granted)}
+    gpus = sum(counts[s["name"]] * _gpus(s["template"]) for s in workload["spec"]["podSets"])
+    return {
+        "name": name_of(job),
+        "namespace": namespace_of(job),
+        "kind": job["kind"],
+        "owner": annotations_of(job).get(keys.OWNER),
+        "queue": workload["spec"].get("queueName") or labels_of(job).get(keys.QUEUE_NAME, teams.DEFAULT_QUEUE),
+        "priority": dig(workload, "spec", "priorityClassRef", "name", default="normal"),
+        "state": record.state,
+        "pods": sum(counts.values()),
+        "gpus": gpus,
+        "preemptions": record.preemptions,
+        "retries": record.retries_spent,
+        "outcome": record.result and record.result.outcome,
+        "exit_code": record.result and record.result.exit_code,
+        "submitted": job["metadata"]["creationTimestamp"],
+        "started": timestamp(record.attempts[0].started) if record.attempts else None,
+        "finished": timestamp(record.result.at) if record.result else None,
+        "age_s": round(now - seconds_of(job["metadata"]["creationTimestamp"])),
+        "run_time_s": round(sum((a.ended or now) - a.started for a in record.attempts), 3),
+        "progress": record.progress,
+        "message": message,
+    }
+
+
+def job_detail(cluster: Cluster, job: Json, now: float) -> Json:
+    workload = workload_of(cluster, job)
+    record, _ = _record_and_message(job, workload)
+    made = cluster.owned_by(uid_of(job), POD)
+    made.sort(key=lambda pod: (int(labels_of(pod)[keys.ATTEMPT]), int(labels_of(pod)[keys.RANK])))
+    return job_row(job, workload, now) | {
+        "uid": uid_of(job),
+        "api_version": job["apiVersion"],
+        "attempts": [
+            _attempt(a, [p for p in made if labels_of(p)[keys.ATTEMPT] == str(a.number)]) for a in record.attempts
+        ],
+        "version": ".".join(obj["metadata"]["resourceVersion"] for obj in (job, workload or job, *made[-1:])),
+    }
+
+
+def _record_and_message(job: Json, workload: Json | None) -> tuple[Record, str]:
+    if workload is None:
+        if failed := true_condition(job, "Failed"):
+            return Record(State.FAILED), failed["message"]
+        done = true_condition(job, "Complete") or true_condition(job, "Succeeded")
+        return Record(State.SUCCEEDED if done else State.QUEUED), ""
+    try:
+        record = record_of(workload)
+    except msgspec.DecodeError as error:
+        return Record(State.FAILED), f"its record cannot be read ({error}); delete the job and submit it again"
+    if ending := record.result or (record.current and record.current.ending):
+        return record, ending.message
+    waits = condition(workload, status.QUOTA_RESERVED)
+    return record, waits["message"] if record.state is State.QUEUED and waits and waits["status"] == "False" else ""
+
+
+def _attempt(attempt: Attempt, its_pods: list[Json]) -> Json:
+    ending = attempt.ending
+    return {
+        "number": attempt.number,
+        "started": timestamp(attempt.started),
+        "ended": attempt.ended and timestamp(attempt.ended),
+        "checkpoint_saved": attempt.checkpoint_at and timestamp(attempt.checkpoint_at),
+        "outcome": ending and ending.outcome,
+        "message": ending and ending.message,
+        "exit_code": ending and ending.exit_code,
+        "failed_pod": (ending and ending.pod) or None,
+        "pods": [_pod(pod) for pod in its_pods],
+    }
+
+
+def _pod(pod: Json) -> Json:
+    spec = pod["spec"]
+    states = [
+        *dig(pod, "status", "initContainerStatuses", default=()),
+        *dig(pod, "status", "containerStatuses", default=()),
+    ]
+    return {
+        "name": name_of(pod),
+        "rank": int(labels_of(pod)[keys.RANK]),
+        "node": spec.get("nodeName"),
+        "devices": pods.devices_of(pod),
+        "phase": dig(pod, "status", "phase"),
+        "containers": [container["name"] for container in (*spec.get("initContainers", ()), *spec["containers"])],
+        "failed_container": next((s["name"] for s in states if dig(s, "state", "terminated", "exitCode")), None),
+    }
+
+
+def _gpus(template: Json) -> int:
+    return pods.requests(template["spec"]).get(keys.GPU, 0)
+
+
+def queues(cluster: Cluster) -> list[Json]:
+    """Counted from the Workloads, because a queue's own status is written a moment later."""
+    behind = {(namespace_of(q), name_of(q)): q["spec"]["clusterQueue"] for q in cluster.all(LOCAL_QUEUE)}
+    used, running, waiting = Counter[str](), Counter[str](), Counter[str]()
+    for workload in cluster.all(WORKLOAD):
+        if true_condition(workload, status.FINISHED):
+            continue
+        if admission := status.admission_of(workload):
+            amounts = (dig(a, "resourceUsage", keys.GPU, default=0) for a in admission["podSetAssignments"])
+            used[admission["clusterQueue"]] += sum(quantity.parse(amount, keys.GPU) for amount in amounts)
+            running[admission["clusterQueue"]] += 1
+        else:
+            waiting[behind.get((namespace_of(workload), workload["spec"].get("queueName")), "")] += 1
+    rows = []
+    for queue in sorted(cluster.all(CLUSTER_QUEUE), key=name_of):
+        name, guaranteed, active = name_of(queue), teams.guarantee(queue), condition(queue, "Active")
+        rows.append(
+            {
+                "name": name,
+                "cohort": dig(queue, "spec", "cohortName"),
+                "guaranteed_gpus": guaranteed,
+                "used_gpus": used[name],
+                "borrowed_gpus": max(0, used[name] - guaranteed),
+                "running": running[name],
+                "waiting": waiting[name],
+                "local_queues": sorted("/".join(key) for key, target in behind.items() if target == name),
+                "message": active["message"] if active and active["status"] == "False" else "",
+            }
+        )
+    return rows
+
+
+def nodes(cluster: Cluster) -> list[Json]:
+    live = [pod for pod in cluster.all(POD) if not pods.has_ended(pod)]
+    return [_node(node, [p for p in live if p["spec"].get("nodeName") == name_of(node)]) for node in cluster.all(NODE)]
+
+
+def _node(node: Json, its_pods: list[Json]) -> Json:
+    used = sum((Counter(pods.requests(pod["spec"])) for pod in its_pods), Counter[str]())
+    has = {
+        name: quantity.parse(amount, name) for name, amount in dig(node, "status", "allocatable", default={}).items()
+    }
+    holders = {device: labels_of(pod).get(keys.JOB_NAME) for pod in its_pods for device in pods.devices_of(pod)}
+    unavailable = json.loads(annotations_of(node).get(keys.UNAVAILABLE_DEVICES, "{}"))
+    usable = true_condition(node, "Ready") and not dig(node, "spec", "unschedulable")
+    return {
+        "name": name_of(node),
+        "state": "Ready" if usable else "Disabled" if true_condition(node, "Ready") else "NotReady",
+        "gpus": has.get(keys.GPU, 0),
+        "used_gpus": used[keys.GPU],
+        "cpus": has.get("cpu", 0) / 1000,
+        "used_cpus": used["cpu"] / 1000,
+        "memory": has.get("memory", 0),
+        "used_memory": used["memory"],
+        "devices": [{"id": d, "job": holders.get(d), "unavailable": unavailable.get(d)} for d in pods.devices_of(node)],
+    }
+
+
+def runtimes(cluster: Cluster) -> list[Json]:
+    found = [*cluster.all(CLUSTER_TRAINING_RUNTIME), *cluster.all(TRAINING_RUNTIME)]
+    return [_runtime(runtime) for runtime in sorted(found, key=lambda r: (namespace_of(r), name_of(r)))]
+
+
+def _runtime(runtime: Json) -> Json:
+    policy = dig(runtime, "spec", "mlPolicy", default={})
+    return {
+        "name": name_of(runtime),
+        "namespace": namespace_of(runtime) or None,
+        "framework": labels_of(runtime).get("trainer.kubeflow.org/framework"),
+        "policy": next((name for name in policy if name != "numNodes"), "plain"),
+        "nodes": policy.get("numNodes", 1),
+    }
