@@ -1,9 +1,12 @@
 """What the statuses of all kinds have in common."""
 
+from collections import Counter
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from trainshed.api.objects import Json, dig, timestamp, with_condition
 from trainshed.api.record import Outcome, Record, State
+from trainshed.jobs.exits import exit_of
 from trainshed.jobs.gang import Gang
 
 
@@ -55,8 +58,24 @@ def failure(record: Record, usual_reason: str) -> Condition:
     return Condition("Failed", True, reason or usual_reason, message or "The job failed")
 
 
-def start_time(record: Record) -> str | None:
-    return timestamp(record.attempts[0].started) if record.attempts else None
+def count_pods(pods: Iterable[Json], record: Record) -> dict[str, int]:
+    """How many are active, have succeeded and have failed. Zeroes are left out."""
+    counts = Counter[str]()
+    for pod in pods:
+        exit = exit_of(pod)
+        if exit is None:
+            counts["active"] += 1
+        elif exit.succeeded:
+            counts["succeeded"] += 1
+        elif has_failed(record):
+            counts["failed"] += 1
+    return dict(counts)
+
+
+def has_failed(record: Record) -> bool:
+    """Whether the latest attempt's dead pods are failures, rather than pods that we stopped for another reason."""
+    ending = record.attempts[-1].ending if record.attempts else None
+    return ending is None or ending.outcome in (Outcome.FAILED, Outcome.LOST, Outcome.TIMED_OUT)
 
 
 def end_time(job: Json, record: Record, now: float) -> str:

@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import replace
 
 from trainshed.api import pods
 from trainshed.api.objects import Json
+from trainshed.jobs.gang import Role
 
 # Whole devices and MIG slices of any vendor, but not shares such as `nvidia.com/gpumem`.
 _GPU = re.compile(r"(^|/)(gpu($|\.)|mig-)", re.IGNORECASE)
@@ -43,6 +45,10 @@ def edit_containers(spec: Json, edit: Callable[[Json], Json], names: Collection[
         for group in ("initContainers", "containers")
         if spec.get(group)
     }
+
+
+def with_container(role: Role, name: str, edit: Callable[[Json], Json]) -> Role:
+    return replace(role, template=role.template | {"spec": edit_containers(role.template["spec"], edit, [name])})
 
 
 def with_env(spec: Json, variables: Mapping[str, object], names: Collection[str] | None = None) -> Json:

@@ -6,13 +6,14 @@ from dataclasses import replace
 
 from trainshed.api import duration, keys, kinds, quantity
 from trainshed.api.objects import Json, annotations_of, dig, labels_of, name_of
-from trainshed.jobs import podsets, trainjob, yunikorn
+from trainshed.jobs import batch, legacy, podsets, trainjob, yunikorn
 from trainshed.jobs.containers import all_containers
 from trainshed.jobs.findings import Findings
-from trainshed.jobs.gang import DEFAULT_GRACE, Gang, Role
+from trainshed.jobs.gang import Gang, Role
 
 _DNS_LABEL = re.compile("[a-z]([-a-z0-9]*[a-z0-9])?")
 _MAX_LABEL = 63
+_READERS = {kinds.BATCH_JOB.name: batch.read, **legacy.READERS}
 
 
 def describe(job: Json, runtime: Json | None) -> Gang:
@@ -46,8 +47,12 @@ def describe(job: Json, runtime: Json | None) -> Gang:
 
 
 def _read(job: Json, runtime: Json | None, findings: Findings) -> Gang:
-    assert job["kind"] == kinds.TRAIN_JOB.name
-    return trainjob.read(job, runtime, findings)
+    if "kueue.x-k8s.io/multikueue" in (dig(job, "spec", "managedBy"), dig(job, "spec", "runPolicy", "managedBy")):
+        field = "spec.managedBy" if "managedBy" in job["spec"] else "spec.runPolicy.managedBy"
+        findings.refuse(field, "MultiKueue is not supported; remove the field to run the job here")
+    if job["kind"] == kinds.TRAIN_JOB.name:
+        return trainjob.read(job, runtime, findings)
+    return _READERS[job["kind"]](job, findings)
 
 
 def _grace(gang: Gang, findings: Findings) -> int:
@@ -57,7 +62,7 @@ def _grace(gang: Gang, findings: Findings) -> int:
         except ValueError as error:
             findings.refuse(f"metadata.annotations[{keys.GRACE}]", str(error))
     written = (role.template["spec"].get("terminationGracePeriodSeconds") for role in gang.roles)
-    return max((seconds for seconds in written if seconds is not None), default=DEFAULT_GRACE)
+    return max((seconds for seconds in written if seconds is not None), default=gang.grace)
 
 
 def _check_names(gang: Gang, findings: Findings) -> None:

@@ -60,24 +60,10 @@ def exit_of(pod: Json) -> Exit | None:
     at = _finished_at(ends[-1][1]) if ends and ended else math.inf
     if is_deleting(pod) and at >= (asked := _deletion_asked_at(pod)):
         return Exit(pod, asked, {})
-    # A script that saves and exits 0 when told to stop has not finished.
-    told = true_condition(pod, "DisruptionTarget") or annotations_of(pod).keys() & {keys.STOP, keys.NOTICE}
+    # A script that saves and exits 0 when told to stop has not finished. The embedded node knows whether its
+    # signal arrived, and reports such a pod as Failed by itself.
+    told = true_condition(pod, "DisruptionTarget") or keys.NOTICE in annotations_of(pod)
     return Exit(pod, at, {}, succeeded=phase_of(pod) == "Succeeded" and not told) if ended else None
-
-
-def failure_action(policy: Json | None, exit: Exit) -> str | None:
-    """The action of the first rule of a Job's `podFailurePolicy` that matches."""
-    return next((rule["action"] for rule in (policy or {}).get("rules") or () if _matches(rule, exit)), None)
-
-
-def _matches(rule: Json, exit: Exit) -> bool:
-    if wanted := rule.get("onExitCodes"):
-        codes = (code for name, code in exit.codes.items() if wanted.get("containerName") in (None, name))
-        return any((code in wanted["values"]) == (wanted["operator"] == "In") for code in codes)
-    return any(
-        (condition(exit.pod, pattern["type"]) or {}).get("status") == pattern.get("status", "True")
-        for pattern in rule.get("onPodConditions") or ()
-    )
 
 
 def _terminations(pod: Json) -> Iterable[tuple[str, Json]]:

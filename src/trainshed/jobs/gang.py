@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from trainshed.api.objects import Json
+from trainshed.api.pods import DEFAULT_GRACE
 
 if TYPE_CHECKING:
     from trainshed.api.record import Record
     from trainshed.jobs.exits import Exit, Ruling
     from trainshed.jobs.roster import Member, Roster
 
-DEFAULT_GRACE = 30
 DEFAULT_RETRIES = 6
 
 

@@ -11,7 +11,6 @@ class Localizer:
     def __init__(self, roster: Roster) -> None:
         self._roster = roster
         dialect = roster.gang.dialect
-        self._members = {m.hostname: m for m in roster.members if dialect.dns_name(m.hostname)}
         self._options = roster.gang.policy.host_options
         kept = "".join(rf"(?<!\S){re.escape(option)}[ =]+\S+|" for option in self._options)
         subdomain = rf"(?:\.{re.escape(dialect.subdomain)})?" if dialect.subdomain else ""
@@ -38,8 +37,8 @@ class Localizer:
         return self._pattern.sub(self._address, text)
 
     def _address(self, match: re.Match[str]) -> str:
-        member, port = self._members.get(match["host"]), match["port"]
-        if member is None:
+        member, port = self._roster.by_hostname.get(match["host"]), match["port"]
+        if member is None or self._roster.gang.dialect.dns_name(member.hostname) is None:
             return match[0]
         if port == str(self._roster.gang.policy.ports.get(member.role.name)):
             return self._roster.endpoint(member)

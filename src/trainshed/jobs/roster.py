@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cache
 from typing import NamedTuple
 
 from trainshed.api import keys
@@ -55,6 +56,10 @@ class Roster:
                 for i in range(role.completions or places)
             ]
             self.members += self._by_role[role.name]
+        self.by_hostname = {member.hostname: member for member in self.members}
+        # Every pod asks for these lists, so each is made once.
+        self.endpoints = cache(lambda role: [self.endpoint(member) for member in self.of(role)])
+        self.host_list = cache(lambda role: ",".join(map(self.host, self.of(role))))
 
         self.labels = {keys.JOB_NAME: self.name}
         if uid := gang.job["metadata"].get("uid"):
@@ -69,9 +74,9 @@ class Roster:
     def host(self, member: Member) -> str:
         return LOOPBACK if self.is_local else self.dns_name(member)
 
-    def port(self, member: Member) -> int:
-        """Where the framework listens in that pod."""
-        usual = self.gang.policy.ports[member.role.name]
+    def port(self, member: Member, usual: int | None = None) -> int:
+        """The real port in that pod for a usual one, by default the framework's."""
+        usual = usual or self.gang.policy.ports[member.role.name]
         return self.launch.ports(member.hostname, usual) if self.launch.ports else usual
 
     def endpoint(self, member: Member) -> str:

@@ -19,7 +19,6 @@ _RESERVED = ("PET_NNODES", "PET_NPROC_PER_NODE", "PET_NODE_RANK", "PET_MASTER_AD
 class Torch(Policy):
     trainer: str
     processes: str
-    gpus: int
     uses_torchrun: bool
     containers: Mapping[str, list[str]]
     """By role, the containers that get torchrun's variables."""
@@ -27,7 +26,7 @@ class Torch(Policy):
     def equip(self, spec: Json, member: Member, roster: Roster) -> Json:
         nodes = roster.of(self.trainer)
         host, port = roster.host(nodes[0]), roster.port(nodes[0])
-        values = (len(nodes), processes_for(self.processes, self.gpus, roster), member.number, host, port)
+        values = (len(nodes), self.processes, member.number, host, port)
         spec = with_env(spec, dict(zip(_RESERVED, values, strict=True)), self.containers.get(member.role.name, ()))
         if member.role.name != self.trainer:
             return spec
@@ -54,16 +53,10 @@ def read(training: Training) -> tuple[Policy, Roles]:
         ports={training.trainer: PORT},
         trainer=training.trainer,
         processes=_processes(training),
-        gpus=gpus_of(training.container),
         uses_torchrun=basename((training.container.get("command") or [""])[0]) == "torchrun",
         containers=containers,
     )
     return policy, training.roles
-
-
-def processes_for(wanted: str, gpus: int, roster: Roster) -> str:
-    """On a shared machine `auto` would count all of its CPUs where GPUs are absent or only declared."""
-    return str(gpus or 1) if roster.is_local and wanted in ("auto", "gpu") else wanted
 
 
 def _processes(training: Training) -> str:
@@ -76,9 +69,11 @@ def _processes(training: Training) -> str:
     gpus = gpus_of(training.container)
     if wanted == "cpu" or (wanted == "auto" and not gpus):
         return str(max(1, math.ceil(requests_of(training.container).get("cpu", 0) / 1000)))
-    if wanted == "gpu" and not gpus:
-        training.findings.refuse("spec.trainer.numProcPerNode", "is gpu, but the job asks for none; request GPUs")
-    elif wanted not in ("auto", "gpu"):
+    if wanted == "gpu":
+        if not gpus:
+            training.findings.refuse("spec.trainer.numProcPerNode", "is gpu, but the job asks for none; request GPUs")
+        return str(gpus)
+    if wanted != "auto":
         training.findings.whole_number(
             "spec.trainer.numProcPerNode", wanted, least=1, subject="unless auto, cpu or gpu, "
         )

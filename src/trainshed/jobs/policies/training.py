@@ -1,11 +1,11 @@
 """What an ML policy is given to read."""
 
-from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
+from collections.abc import Collection
+from dataclasses import dataclass
 
 from trainshed.api import keys
 from trainshed.api.objects import Json, annotations_of, dig
-from trainshed.jobs.containers import edit_containers, named, upsert, with_port
+from trainshed.jobs.containers import named, upsert, with_container, with_port
 from trainshed.jobs.findings import Findings
 from trainshed.jobs.gang import Role
 from trainshed.jobs.roster import Member, Roster
@@ -43,10 +43,6 @@ class Training:
     def note_unused_processes(self, policy: str) -> None:
         if dig(self.job, "spec", "trainer", "numProcPerNode") or keys.NUM_PROC_PER_NODE in annotations_of(self.job):
             self.findings.note("spec.trainer.numProcPerNode", f"has no effect under the runtime's {policy} policy")
-
-
-def with_container(role: Role, name: str, edit: Callable[[Json], Json]) -> Role:
-    return replace(role, template=role.template | {"spec": edit_containers(role.template["spec"], edit, [name])})
 
 
 def with_trainer(role: Role, trainer: Json) -> Role:

@@ -11,12 +11,12 @@ from trainshed.api.kinds import VOLUME_CLAIM
 from trainshed.api.objects import Json, annotations_of, dig, labels_of, name_of, with_annotations, with_metadata
 from trainshed.api.record import Record, State
 from trainshed.jobs import conditions
+from trainshed.jobs.batch import job_marks, job_ruling
 from trainshed.jobs.conditions import Condition
 from trainshed.jobs.containers import all_containers, named, upsert
-from trainshed.jobs.exits import Exit, Retry, Ruling, exit_of, failure_action, is_ready
+from trainshed.jobs.exits import Exit, Retry, Ruling, exit_of, is_ready
 from trainshed.jobs.findings import Findings
 from trainshed.jobs.gang import Dependency, Gang, Goal, Marks, Role
-from trainshed.jobs.indexed import index_marks
 from trainshed.jobs.roster import Member, Roster
 
 _PREFIX = "jobset.sigs.k8s.io/"
@@ -133,7 +133,7 @@ class JobSet:
             f"{_PREFIX}restart-attempt": str(attempt),
             _JOB_INDEX: str(replica),
         }
-        job = index_marks(f"{self.name}-{role.name}-{replica}", within)
+        job = job_marks(f"{self.name}-{role.name}-{replica}", within)
         return Marks({**ours, **job.labels}, {**ours, **job.annotations}, job.env)
 
     def companions(self, roster: Roster) -> list[Json]:
@@ -150,20 +150,12 @@ class JobSet:
         return found
 
     def rule(self, role: Role, exit: Exit) -> Ruling:
-        action = failure_action(self.jobs[role.name].get("podFailurePolicy"), exit)
-        if action == "Ignore" or (action is None and exit.is_disruption):
-            return Ruling(Retry.FREE, "FailedJobs")
-        if action == "FailJob":
-            job_reason = "PodFailurePolicy"
-        elif dig(exit.pod, "status", "reason") == "DeadlineExceeded":
-            job_reason = "DeadlineExceeded"
-        else:
-            job_reason = "BackoffLimitExceeded"
-        if (policy := self.spec.get("failurePolicy")) is None:
-            return Ruling(Retry.COUNTED if job_reason == "BackoffLimitExceeded" else Retry.NEVER, "FailedJobs")
-
-        message = _job_message(job_reason, exit)
-        action = next((r["action"] for r in policy.get("rules") or () if _matches(r, role, job_reason, message)), "")
+        retry, reason = job_ruling(self.jobs[role.name], exit)
+        policy = self.spec.get("failurePolicy")
+        if policy is None or retry is Retry.FREE:
+            return Ruling(retry, "FailedJobs")
+        message = _job_message(reason, exit)
+        action = next((r["action"] for r in policy.get("rules") or () if _matches(r, role, reason, message)), "")
         if action == "FailJobSet":
             return Ruling(Retry.NEVER, "FailJobSetFailurePolicyAction")
         return Ruling(Retry.FREE if action.endswith("IgnoreMaxRestarts") else Retry.COUNTED, "ReachedMaxRestarts")
@@ -212,8 +204,7 @@ def _count_jobs(role: Role, jobs: dict[str, list[Json]], record: Record, suspend
     for pods in jobs.values():
         exits = [exit for pod in pods if (exit := exit_of(pod))]
         if not all(exit.succeeded for exit in exits):
-            # Pods that we stopped because the job had succeeded did not fail.
-            counts["failed"] += record.state is not State.SUCCEEDED
+            counts["failed"] += conditions.has_failed(record)
         elif len(exits) == role.group_size:
             counts["succeeded"] += 1
         elif not record.state.is_final:

@@ -4,11 +4,11 @@ from dataclasses import replace
 
 from trainshed.api.errors import Invalid
 from trainshed.api.objects import Json, dig, labels_of, name_of
-from trainshed.jobs.containers import literal, named, upsert
+from trainshed.jobs.containers import literal, named, upsert, with_container
 from trainshed.jobs.findings import Findings, staffed
 from trainshed.jobs.gang import Gang, Policy
-from trainshed.jobs.policies import jax, torch, xgboost
-from trainshed.jobs.policies.training import NODE, Roles, Training, with_container, with_trainer
+from trainshed.jobs.policies import jax, mpi, torch, xgboost
+from trainshed.jobs.policies.training import NODE, Roles, Training, with_trainer
 from trainshed.jobs.trainjob import jobset
 from trainshed.jobs.trainjob.overrides import overridden
 from trainshed.jobs.trainjob.runtime import STEP, check_runtime, policy_of, step_of
@@ -19,7 +19,7 @@ def _plain(training: Training) -> tuple[Policy, Roles]:
     return Policy(), training.roles
 
 
-_POLICIES = {"plain": _plain, "torch": torch.read, "jax": jax.read, "xgboost": xgboost.read}
+_POLICIES = {"plain": _plain, "torch": torch.read, "mpi": mpi.read, "jax": jax.read, "xgboost": xgboost.read}
 
 
 def read(job: Json, runtime: Json | None, findings: Findings) -> Gang:
@@ -65,8 +65,6 @@ def _usable(job: Json, runtime: Json | None, findings: Findings) -> Json:
         for cause in error.causes:
             findings.refuse("spec.runtimeRef", f'the runtime "{name}" cannot be used: {cause}')
         raise findings.invalid() from None
-    if dig(job, "spec", "managedBy") == "kueue.x-k8s.io/multikueue":
-        findings.refuse("spec.managedBy", "MultiKueue is not supported; remove the field to run the job here")
     if labels_of(runtime).get("trainer.kubeflow.org/support") == "deprecated":
         findings.note("spec.runtimeRef", f'the runtime "{name}" is deprecated')
     if dig(runtime, "spec", "podGroupPolicy"):
