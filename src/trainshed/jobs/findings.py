@@ -2,10 +2,12 @@
 
 import re
 from collections.abc import Iterable
+from dataclasses import replace
+from functools import cache
 
 from trainshed.api.errors import Cause, Invalid
 from trainshed.api.objects import Json, name_of
-from trainshed.jobs.gang import Role
+from trainshed.jobs.gang import Dependency, Role
 
 MAX_PODS = 10_000
 
@@ -52,4 +54,16 @@ def staffed(roles: Iterable[Role], findings: Findings) -> tuple[Role, ...]:
     elif total > MAX_PODS:
         findings.refuse(field, f"the job would have {total:,} pods, and the limit is {MAX_PODS:,}; split it")
     findings.settle()
-    return tuple(role for role in roles if role.count)
+    empty = {role.name: role for role in roles if not role.count}
+
+    @cache
+    def waits_for(dependency: Dependency) -> frozenset[Dependency]:
+        # Whoever waits for an empty role still waits for what that one would have waited for.
+        role = empty.get(dependency.role)
+        return frozenset().union(*map(waits_for, role.after)) if role else frozenset([dependency])
+
+    return tuple(
+        replace(role, after=tuple(sorted({real for written in role.after for real in waits_for(written)})))
+        for role in roles
+        if role.count
+    )

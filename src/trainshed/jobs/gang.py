@@ -97,6 +97,8 @@ class Policy:
     """By role, the port on which the framework usually listens."""
     host_options: tuple[str, ...] = ()
     """Command-line options whose value has to stay a list of pods' names, and not become addresses."""
+    decisive: tuple[str, ...] = ()
+    """The roles whose success is the job's, where the others never end by themselves."""
 
     def equip(self, spec: Json, member: Member, roster: Roster) -> Json:
         """One pod's spec, with the framework's variables and files."""

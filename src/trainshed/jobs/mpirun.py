@@ -27,6 +27,8 @@ _WITHOUT_SSH = {
     "OMPI_MCA_plm_rsh_agent": _RSH,
     # Otherwise the workers' daemons would start one another.
     "OMPI_MCA_plm_rsh_no_tree_spawn": "true",
+    "PRTE_MCA_plm_ssh_agent": _RSH,
+    "PRTE_MCA_plm_ssh_no_tree_spawn": "true",
     "HYDRA_LAUNCHER": "rsh",
     "HYDRA_LAUNCHER_EXEC": _RSH,
     "I_MPI_HYDRA_BOOTSTRAP": "rsh",
@@ -38,6 +40,7 @@ _SSHD = re.compile(r"(^|[\s/;&])sshd($|[\s;&])")
 @dataclass(frozen=True, kw_only=True)
 class Mpi(Policy):
     host_options: tuple[str, ...] = ("-H", "-host", "--host", "-hosts", "--hosts")
+    decisive: tuple[str, ...] = (LAUNCHER,)
     worker: str
     containers: Mapping[str, str]
     """For the launcher's role and the workers', the container that takes part."""
@@ -57,9 +60,12 @@ class Mpi(Policy):
             spec = with_default_env(with_volume(spec, volume, _FOLDER, container), self._variables(roster), container)
         if not roster.is_local:
             return with_volume(spec, self._key_volume(spec), self.ssh_path, container)
-        if member.role.name == LAUNCHER:
-            return with_env(spec, _WITHOUT_SSH, container)
-        return edit_containers(spec, _without_sshd, container)
+        if member.role.name != LAUNCHER:
+            return edit_containers(spec, _without_sshd, container)
+        # Open MPI avoids the loopback interface unless told, and fails if told both what to use and what to avoid.
+        if "btl_tcp_if_" not in str(spec["containers"]):
+            spec = with_env(spec, {"OMPI_MCA_btl_tcp_if_include": "127.0.0.0/8"}, container)
+        return with_env(spec, _WITHOUT_SSH, container)
 
     def companions(self, roster: Roster) -> list[Json]:
         members = [*(roster.of(LAUNCHER) if self.launcher_works else ()), *roster.of(self.worker)]
@@ -87,9 +93,13 @@ class Mpi(Policy):
             return {"HYDRA_HOST_FILE": _HOSTFILE}
         values = (_HOSTFILE, "true", self.slots, "-o ConnectionAttempts=10")
         variables = dict(zip(OPEN_MPI_VARIABLES, values, strict=True))
-        if roster.is_local:
-            del variables["OMPI_MCA_plm_rsh_args"]
-        return variables
+        # Open MPI 5 starts its daemons through PRRTE, which does not read the older names.
+        variables |= {"PRTE_MCA_prte_default_hostfile": _HOSTFILE, "PRTE_MCA_prte_keep_fqdn_hostnames": "true"}
+        if not roster.is_local:
+            return variables | {"PRTE_MCA_plm_ssh_args": variables["OMPI_MCA_plm_rsh_args"]}
+        del variables["OMPI_MCA_plm_rsh_args"]
+        # Shared-memory segments are named after the machine, so the ranks of two pods would overwrite each other's.
+        return variables | {"OMPI_MCA_btl": "self,tcp"}
 
     def _key_volume(self, spec: Json) -> Json:
         # The files belong to root. ssh refuses a key of its user's own that others can read, and any other user

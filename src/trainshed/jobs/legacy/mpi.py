@@ -47,7 +47,7 @@ def read(job: Json, findings: Findings) -> Gang:
         config_map=f"{name}-config",
         secret=f"{name}-ssh",
     )
-    return replicas.gang(policy, Goal((LAUNCHER,)), operator)
+    return replicas.gang(policy, Goal(policy.decisive), operator)
 
 
 def _main_container(role: Role, spec: Json, findings: Findings) -> Json:

@@ -47,8 +47,8 @@ def roles(spec: Json, job_name: str) -> dict[str, Role]:
     return found
 
 
-def goals(spec: Json, staffed: tuple[Role, ...], findings: Findings) -> tuple[Goal, ...]:
-    names = dig(spec, "successPolicy", "targetReplicatedJobs")
+def goals(spec: Json, staffed: tuple[Role, ...], decisive: tuple[str, ...], findings: Findings) -> tuple[Goal, ...]:
+    names = dig(spec, "successPolicy", "targetReplicatedJobs") or decisive
     targets = [role for role in staffed if not names or role.name in names]
     if not targets:
         findings.refuse(_RUNTIME, "its successPolicy names only jobs without pods, so this job could never succeed")

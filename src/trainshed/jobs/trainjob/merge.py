@@ -44,7 +44,7 @@ def read(job: Json, runtime: Json | None, findings: Findings) -> Gang:
     return Gang(
         job=job,
         roles=ranked,
-        goals=jobset.goals(spec, ranked, findings),
+        goals=jobset.goals(spec, ranked, policy.decisive, findings),
         dialect=dialect,
         policy=policy,
         suspend=bool(job["spec"].get("suspend")),

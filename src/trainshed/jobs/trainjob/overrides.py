@@ -35,6 +35,9 @@ def overridden(replicated_jobs: list[Json], job: Json, findings: Findings) -> li
         pod = _patched(template["spec"]["template"], override.pod)
         by_name[override.target] = target | {"template": template | {"spec": template["spec"] | {"template": pod}}}
     findings.settle()
+    for field, metadata in _other_metadata(job["spec"]):
+        if metadata:
+            findings.note(field, "has no effect: it is for a JobSet or a Job, and only pods are made")
     return list(by_name.values())
 
 
@@ -50,6 +53,16 @@ def _overrides(spec: Json) -> Iterator[_Override]:
             field = f"spec.runtimePatches[{i}].trainingRuntimeSpec.template.spec.replicatedJobs[{j}]"
             pod = dig(target, "template", "spec", "template", default={})
             yield _Override(target["name"], f"{field}.name", pod, f"{field}.template.spec.template.spec")
+
+
+def _other_metadata(spec: Json) -> Iterator[tuple[str, Json | None]]:
+    yield from ((f"spec.{key}", spec.get(key)) for key in ("labels", "annotations"))
+    for i, entry in enumerate(spec.get("runtimePatches") or ()):
+        field = f"spec.runtimePatches[{i}].trainingRuntimeSpec.template"
+        template = dig(entry, "trainingRuntimeSpec", "template", default={})
+        yield f"{field}.metadata", template.get("metadata")
+        for j, target in enumerate(dig(template, "spec", "replicatedJobs", default=())):
+            yield f"{field}.spec.replicatedJobs[{j}].template.metadata", dig(target, "template", "metadata")
 
 
 def _check_containers(override: _Override, target: Json, findings: Findings) -> None:
