@@ -68,7 +68,7 @@ def why(job: str, namespace: str, output: str) -> None:
 def _present(job: Json) -> list[str]:
     name, state = job["name"], job["state"]
     if explanation := job["explanation"]:
-        return [f"{name} is waiting in queue {job['queue']}.", *explanation["lines"]]
+        return list(explanation["lines"])
     if state == "Held":
         return [f"{name} is on hold. `trainshed release {name}` queues it again."]
     if state == "Stopping":

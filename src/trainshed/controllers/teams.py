@@ -9,8 +9,7 @@ from trainshed.api.objects import Json, dig, name_of
 from trainshed.cluster.interface import Cluster
 from trainshed.controllers.work import WorkQueue
 
-SHARED = "trainshed"
-"""The name of both the root Cohort and the flavor."""
+
 DEFAULT_QUEUE = "default"
 PRIORITIES = {"low": -1000, "normal": 0, "high": 1000}
 
@@ -24,7 +23,10 @@ def priorities() -> list[Json]:
 def foundation() -> list[Json]:
     """What every team's queue refers to."""
     groups = _resource_groups({keys.GPU: "0"})
-    return [_document(RESOURCE_FLAVOR, SHARED, spec={}), _document(COHORT, SHARED, spec={"resourceGroups": groups})]
+    return [
+        _document(RESOURCE_FLAVOR, keys.SHARED, spec={}),
+        _document(COHORT, keys.SHARED, spec={"resourceGroups": groups}),
+    ]
 
 
 def cluster_queue(name: str, gpus: int) -> Json:
@@ -34,7 +36,7 @@ def cluster_queue(name: str, gpus: int) -> Json:
         "borrowWithinCohort": {"policy": "LowerPriority"},
     }
     groups = _resource_groups({keys.GPU: str(gpus), **_UNRATIONED})
-    spec = {"cohortName": SHARED, "namespaceSelector": {}, "preemption": preemption, "resourceGroups": groups}
+    spec = {"cohortName": keys.SHARED, "namespaceSelector": {}, "preemption": preemption, "resourceGroups": groups}
     return _document(CLUSTER_QUEUE, name, spec=spec)
 
 
@@ -54,7 +56,7 @@ def guarantee(queue: Json) -> int:
 
 
 def guarantees(cluster: Cluster) -> dict[str, int]:
-    queues = [queue for queue in cluster.all(CLUSTER_QUEUE) if dig(queue, "spec", "cohortName") == SHARED]
+    queues = [queue for queue in cluster.all(CLUSTER_QUEUE) if dig(queue, "spec", "cohortName") == keys.SHARED]
     return {name_of(queue): guarantee(queue) for queue in queues}
 
 
@@ -79,7 +81,9 @@ class BalanceController:
     def _follow(self, kind: Kind, part: tuple[str, ...]) -> None:
         self._cluster.subscribe(
             kind,
-            lambda c: self._queue.add(SHARED) if c.deleted or dig(c.obj, *part) != dig(c.old or {}, *part) else None,
+            lambda c: (
+                self._queue.add(keys.SHARED) if c.deleted or dig(c.obj, *part) != dig(c.old or {}, *part) else None
+            ),
         )
 
     async def run(self) -> None:
@@ -92,7 +96,7 @@ class BalanceController:
 
 def _resource_groups(quotas: dict[str, str]) -> list[Json]:
     resources = [{"name": name, "nominalQuota": amount} for name, amount in quotas.items()]
-    return [{"coveredResources": list(quotas), "flavors": [{"name": SHARED, "resources": resources}]}]
+    return [{"coveredResources": list(quotas), "flavors": [{"name": keys.SHARED, "resources": resources}]}]
 
 
 def _document(kind: Kind, name: str, **fields: object) -> Json:

@@ -112,7 +112,7 @@ class ServerPolicy:
             raise _invalid(job, _QUEUE_FIELD, message)
 
     def _check_guarantee(self, queue: Json) -> None:
-        if dig(queue, "spec", "cohortName") != teams.SHARED:
+        if dig(queue, "spec", "cohortName") != keys.SHARED:
             return
         others = teams.guarantees(self._store)
         wanted, had = teams.guarantee(queue), others.pop(name_of(queue), 0)

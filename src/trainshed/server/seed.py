@@ -38,5 +38,5 @@ def seed(store: Store, machine: Machine, owner: str) -> None:
         store.replace_status(NODE, store.replace(NODE, node) | {"status": node["status"]})
     else:
         store.insert(NODE, node)
-    if cohort := store.get(COHORT, teams.SHARED):
+    if cohort := store.get(COHORT, keys.SHARED):
         store.replace(COHORT, teams.balanced(store, cohort))
