@@ -38,11 +38,12 @@ class AdmissionController:
         self._cluster, self._clock = cluster, clock
         self._ledger = Ledger(cluster, configuration, recorder, clock)
         self._scheduler = self._ledger.scheduler
-        self._decisions = DecisionWriter(self._ledger)
+        pods_ready = configuration.wait_for_pods_ready
+        self._decisions = DecisionWriter(self._ledger, block_admission=bool(pods_ready and pods_ready.block_admission))
         self._waits = WaitReporter(self._ledger, self._decisions)
         self._queues = QueueReporter(self._ledger, self._decisions, fair_sharing=bool(configuration.fair_sharing))
         self._priorities = PriorityController(cluster)
-        self._watchdog = Watchdog(cluster, configuration.wait_for_pods_ready, recorder, clock)
+        self._watchdog = Watchdog(cluster, pods_ready, recorder, clock)
         self._ledger.on_event.append(self._on_event)
 
     async def run(self) -> None:

@@ -12,6 +12,7 @@ from trainshed.api.kinds import WORKLOAD
 from trainshed.api.objects import Json, seconds_of, true_condition, uid_of, with_status
 from trainshed.api.placement import with_placement
 from trainshed.controllers.ledger import Entry, Grant, Ledger
+from trainshed.controllers.readiness import ReadinessGate
 from trainshed.controllers.work import WorkQueue
 from trainshed.scheduler import effects
 from trainshed.scheduler.specs import Admission
@@ -29,9 +30,10 @@ PATIENCE = 1.0
 class DecisionWriter:
     """A write that fails is tried again, and its room stays held: it may have landed, with only the reply lost."""
 
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, ledger: Ledger, *, block_admission: bool) -> None:
         self._ledger, self._cluster = ledger, ledger.cluster
         self._queue = WorkQueue(self._reconcile)
+        self._gate = ReadinessGate(ledger.cluster, self._queue.add) if block_admission else None
         self._unwritten: set[str] = set()
         self._idle = asyncio.Event()
         self._idle.set()
@@ -62,13 +64,26 @@ class DecisionWriter:
         try:
             entry = self._ledger.entries.get(uid)
             if entry and entry.grant:
-                await self._write_grant(entry, entry.grant)
+                gate = None if workloads.is_ours(entry.obj) else self._gate
+                with gate.turn(entry.key, uid) if gate else contextlib.nullcontext(True) as may_start:
+                    await (self._write_grant if may_start else self._hold_back)(entry, entry.grant)
             if entry and entry.eviction:
                 await self._write_eviction(entry, entry.eviction)
         finally:
             self._unwritten.discard(uid)
             if not self._unwritten:
                 self._idle.set()
+
+    async def _hold_back(self, entry: Entry, grant: Grant) -> None:
+        def waiting(latest: Json) -> Json | None:
+            message = "Waiting for the pods of an admitted workload to be ready."
+            now = self._ledger.clock()
+            return status.waiting(latest, "WaitingForPodsReady", message, now) if grant.suits(latest) else None
+
+        if entry.eviction:
+            self._ledger.undo(entry, grant)  # It never started, so there is nothing to stop.
+        else:
+            await self._cluster.modify(WORKLOAD, entry.obj, waiting, status=True)
 
     async def _write_grant(self, entry: Entry, grant: Grant) -> None:
         try:
