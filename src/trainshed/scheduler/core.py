@@ -1,71 +1,111 @@
 """The scheduler's one door."""
 
+from trainshed.scheduler import explain, intake, status, upkeep
+from trainshed.scheduler.cycle import Cycle
 from trainshed.scheduler.effects import Effect
 from trainshed.scheduler.events import Event
+from trainshed.scheduler.idle import IdleCluster, stranger
 from trainshed.scheduler.reasons import Reason
 from trainshed.scheduler.reports import Changes, ClusterQueueStatus, LocalQueueStatus, Outlook
+from trainshed.scheduler.routing import catch_up
 from trainshed.scheduler.specs import Admission, Settings, WorkloadSpec
+from trainshed.scheduler.state import State
 
 
 class Scheduler:
     """Events in, effects out. The same calls always give the same answers."""
 
     def __init__(self, settings: Settings | None = None) -> None:
-        raise NotImplementedError
+        self._state = State(settings or Settings())
+        self._idle = IdleCluster(self._state.settings)
 
     def handle(self, event: Event) -> None:
         """Take note of a change. Nothing is decided until `schedule`."""
-        raise NotImplementedError
+        intake.handle(self._state, event)
+        self._idle.handle(event)
 
     def schedule(self, max_cycles: int | None = None) -> list[Effect]:
         """Decide until nothing is left to decide, or for `max_cycles`. A cycle tries one head from each queue."""
-        raise NotImplementedError
+        state = self._state
+        cycles = 0
+        while True:
+            catch_up(state)
+            upkeep.stop_gangs(state)
+            if state.vacated or state.entitled or state.promised:
+                upkeep.keep_promises(state)
+            if cycles == max_cycles or not state.wakeups.busy:
+                break
+            state.wakeups.advance(state.now)
+            Cycle(state).run()
+            cycles += 1
+        upkeep.stop_gangs(state)
+        if state.unreported:
+            upkeep.report_waits(state, calm=not state.wakeups.busy)
+        effects, state.effects = state.effects, []
+        return effects
 
     @property
     def busy(self) -> bool:
         """Whether `schedule` has more to do without any new event."""
-        raise NotImplementedError
+        state = self._caught_up()
+        return state.wakeups.busy or bool(state.unchecked or state.unreported or state.entitled or state.vacated)
 
     def next_due(self) -> int | None:
         """The next time at which a `TimePassed` could change anything."""
-        raise NotImplementedError
+        state, decay = self._state, self._state.settings.usage_decay
+        times = [state.timers[0][0]] if state.timers else []
+        if decay and state.sampled_at is not None:
+            times.append(state.sampled_at + decay.sampling_interval)
+        return min(times, default=None)
 
     def admission(self, uid: str) -> Admission | None:
         """What the workload holds, if anything."""
-        raise NotImplementedError
+        workload = self._state.workloads.get(uid)
+        return workload.admission if workload and workload.started else None
 
     def why(self, uid: str, *, remedies: bool = True) -> Outlook | None:
         """Why the workload waits, worked out now. None if it is admitted or unknown.
 
         Remedies cost several trial decisions: leave them out when wording a condition.
         """
-        raise NotImplementedError
+        state = self._caught_up()
+        workload = state.workloads.get(uid)
+        return explain.outlook(state, workload, remedies=remedies) if workload and not workload.started else None
 
     def preview(self, spec: WorkloadSpec) -> Outlook:
         """What would happen if this workload were submitted now. Nothing changes."""
-        raise NotImplementedError
+        state = self._caught_up()
+        return explain.outlook(state, stranger(state, spec), remedies=True)
 
     def never_fits(self, spec: WorkloadSpec) -> Reason | None:
         """Why these queues and nodes could not hold the workload even if idle, or None if they could.
 
         Stop policies, delays, cordons, others' pods and unavailable GPUs are taken to pass.
         """
-        raise NotImplementedError
+        return self._idle.never_fits(spec)
 
     def queue_order(self, cluster_queue: str) -> list[str]:
         """The uids of the workloads in line, first to last."""
-        raise NotImplementedError
+        queue = self._caught_up().hierarchy.queues.get(cluster_queue)
+        return [workload.uid for workload in explain.in_order(queue)] if queue else []
 
     def cluster_queue_status(self, name: str) -> ClusterQueueStatus | None:
-        raise NotImplementedError
+        queue = self._caught_up().hierarchy.queues.get(name)
+        return status.of_cluster_queue(queue) if queue and queue.exists else None
 
     def local_queue_status(self, namespace: str, name: str) -> LocalQueueStatus | None:
-        raise NotImplementedError
+        local = self._caught_up().hierarchy.locals.get((namespace, name))
+        return status.of_local_queue(local, local.queue) if local and local.queue else None
 
     def cohort_share(self, name: str) -> int | None:
         """The cohort's weighted share, as in `ClusterQueueStatus`."""
-        raise NotImplementedError
+        cohort = self._caught_up().hierarchy.cohorts.get(name)
+        return cohort.weighted_share() if cohort else None
 
     def take_changes(self) -> Changes:
         """Whose status may have changed since the last call."""
-        raise NotImplementedError
+        return status.take_changes(self._caught_up())
+
+    def _caught_up(self) -> State:
+        catch_up(self._state)
+        return self._state

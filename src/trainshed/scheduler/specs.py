@@ -179,7 +179,7 @@ class LocalQueueSpec(Struct, frozen=True):
     stop_policy: StopPolicy = StopPolicy.NONE
     weight: Fraction = Fraction(1)
     consumed: Amounts = {}
-    """Decayed past usage in thousandths of a unit, as `LocalQueueStatus` last gave it. Read only at first sight."""
+    """Decayed past usage in thousandths of a unit (millicores), as `LocalQueueStatus` gave it. Read at first sight."""
 
 
 class NodeSpec(Struct, frozen=True):
@@ -325,3 +325,5 @@ class Settings(Struct, frozen=True):
     """The resource that a node's `devices` are, and that `max_gpus_per_user` counts."""
     search_steps: int = 20_000
     """How many trial evictions one workload's search for victims may make before it gives up."""
+    crowd: int = 64
+    """Up to this many set-aside shapes in a tree are all tried again when room comes free. See `wakeups`."""

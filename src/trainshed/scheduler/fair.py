@@ -1,0 +1,165 @@
+"""Preemption under fair sharing: the highest share gives way first."""
+
+from collections import deque
+from collections.abc import Container, Iterator, Sequence
+
+from trainshed.scheduler.effects import Rule
+from trainshed.scheduler.preemptor import Pass, Preemptor, allows, reach
+from trainshed.scheduler.queues import ClusterQueue
+from trainshed.scheduler.quota import Account, Share, Usage
+from trainshed.scheduler.specs import FairStrategy, Preempt
+from trainshed.scheduler.workloads import Phase, Workload
+
+Candidates = dict[ClusterQueue, deque[Workload]]
+
+
+def passes(preemptor: Preemptor, strategies: Sequence[FairStrategy]) -> Iterator[Pass]:
+    if preemptor.could_free_enough(reach(preemptor.queue.spec.preemption.reclaim, preemptor.spec.priority)):
+        yield FairPass(preemptor, strategies)
+
+
+def share_with(account: Account, queue: ClusterQueue, usage: Usage, sign: int = 1) -> Share:
+    """An account's share if a queue under it used that much more, or with `sign` -1 less."""
+    queue.charge(usage, sign)
+    share = account.share()
+    queue.charge(usage, -sign)
+    return share
+
+
+def _passes(strategy: FairStrategy, preemptor: Share, before: Share, after: Share) -> bool:
+    return preemptor <= after if strategy is FairStrategy.FINAL_SHARE else preemptor < before
+
+
+class FairPass:
+    def __init__(self, preemptor: Preemptor, strategies: Sequence[FairStrategy]) -> None:
+        self.preemptor = preemptor
+        self.queue = queue = preemptor.queue
+        self.strategies = strategies
+        self.reclaims = queue.within({cell: preemptor.usage[cell] for cell in preemptor.cells})
+        """Within its own quota, it takes from borrowers whatever the shares."""
+        self.targets = [queue]
+        if queue.spec.preemption.reclaim is not Preempt.NEVER:
+            self.targets += [q for q in queue.tree.borrowers() if q is not queue and q.over(preemptor.cells)]
+        self.promised = preemptor.promised()
+        self._shares: dict[Account, Share] = {}
+
+    def fits(self) -> bool:
+        return self.queue.fits(self.preemptor.usage)
+
+    def _share(self, account: Account) -> Share:
+        """With the preemptor counted in."""
+        return share_with(account, self.queue, self.preemptor.usage) if account in self.queue.path else account.share()
+
+    def _remembered_share(self, account: Account) -> Share:
+        if account not in self._shares:
+            self._shares[account] = self._share(account)
+        return self._shares[account]
+
+    def _of(self, queue: ClusterQueue) -> Iterator[Workload]:
+        yield from (victim for victim in self.promised if victim.queue is queue)
+        yield from self.preemptor.running_in(queue)
+
+    def candidates(self) -> Iterator[Workload]:
+        def from_the_top(queue: ClusterQueue) -> tuple[list[Share], bool]:
+            return [self._share(account) for account in reversed(queue.path)], queue is not self.queue
+
+        for queue in sorted(self.targets, key=from_the_top, reverse=True):
+            yield from self._of(queue)
+
+    def rule(self, victim: Workload) -> Rule | None:
+        if victim.queue is not self.queue and not (
+            victim.queue.over(self.preemptor.contested(victim))
+            and all(account.borrowing for account in victim.queue.below(self.queue))
+        ):
+            return None
+        return self._rule(victim, self.strategies)
+
+    def _rule(self, victim: Workload, strategies: Sequence[FairStrategy]) -> Rule | None:
+        if victim.queue is self.queue:
+            return Rule.IN_QUEUE
+        if self.reclaims:
+            return Rule.RECLAIM
+        ours, theirs = self._share(self.queue.below(victim.queue)[-1]), victim.queue.below(self.queue)[-1]
+        before, after = theirs.share(), share_with(theirs, victim.queue, victim.usage, -1)
+        return Rule.FAIR_SHARING if any(_passes(s, ours, before, after) for s in strategies) else None
+
+    def victims(self, gone: Container[Workload]) -> Iterator[tuple[Workload, Rule]]:
+        self._shares.clear()
+        left: Candidates = {}
+        for queue in self._reachable():
+            if found := deque(victim for victim in self._of(queue) if victim not in gone):
+                left[queue] = found
+        refused: Candidates = {}
+        while target := self._target(left):
+            while left[target]:
+                victim = left[target].popleft()
+                if rule := self._rule(victim, self.strategies[:1]):
+                    yield victim, rule
+                    self._forget(target)
+                    break
+                refused.setdefault(target, deque()).append(victim)
+        # Kueue's second round tests the initial share, whichever strategy is listed second.
+        while len(self.strategies) > 1 and (target := self._target(refused)):
+            victim = refused.pop(target)[0]
+            if rule := self._rule(victim, [FairStrategy.INITIAL_SHARE]):
+                yield victim, rule
+                self._forget(target)
+
+    def _reachable(self) -> list[ClusterQueue]:
+        """Leave out the queues whose share is too low already, if no victim can lower the preemptor's."""
+        if self.reclaims or any(other.parent is not self.queue.path[-1] for other in self.targets):
+            return self.targets
+        queue, usage = self.queue, self.preemptor.usage
+        own = {cell: self.preemptor.own_victims(cell) for cell in queue.used}
+        lowest = share_with(queue, queue, {cell: usage.get(cell, 0) - own.get(cell, 0) for cell in {**own, **usage}})
+        return [other for other in self.targets if other is queue or self._remembered_share(other) >= lowest]
+
+    def _forget(self, queue: ClusterQueue) -> None:
+        for account in queue.path:
+            self._shares.pop(account, None)
+
+    def _target(self, candidates: Candidates) -> ClusterQueue | None:
+        """Descend by the highest share. On a tie a cohort goes first, and then the queue with the first victim."""
+        own = self.queue.path
+        queues = [
+            queue
+            for queue, victims in candidates.items()
+            if victims and all(a in own or self._remembered_share(a)[1] or a.borrowing for a in queue.path)
+        ]
+        depth = 1
+        while len(queues) > 1:
+            depth += 1
+            highest = max(self._remembered_share(queue.path[-depth]) for queue in queues)
+            queues = [queue for queue in queues if self._remembered_share(queue.path[-depth]) == highest]
+            cohort = next((queue.path[-depth] for queue in queues if len(queue.path) > depth), None)
+            if cohort is None:
+                return min(queues, key=lambda queue: self._turn(candidates[queue][0]))
+            queues = [queue for queue in queues if cohort in queue.path]
+        return queues[0] if queues else None
+
+    def _turn(self, victim: Workload) -> tuple[bool, bool, tuple[int, int, str]]:
+        return victim.phase is not Phase.PROMISED, victim.queue is self.queue, victim.victim_rank()
+
+    def objection(self, victims: Sequence[Workload]) -> Workload | None:
+        """Kueue checks shares on the way only, with victims gone that it later spares, and so can loop."""
+        if self.reclaims:
+            return None
+        if objection := next(filter(self._could_strike_back, reversed(victims)), None):
+            return objection
+        for victim in victims:
+            victim.queue.charge(victim.usage, 1)
+        # Nearest first, because those lower the share that the preemptor is judged by further out.
+        for victim in sorted(victims, key=lambda victim: len(self.queue.below(victim.queue))):
+            if objection is None and not self._rule(victim, self.strategies):
+                objection = victim
+            victim.queue.charge(victim.usage, -1)
+        return objection
+
+    def _could_strike_back(self, victim: Workload) -> bool:
+        theirs = victim.queue
+        if theirs is self.queue or not allows(theirs.spec.preemption.reclaim, victim.spec, self.preemptor.spec):
+            return False
+        ours = self.queue.below(theirs)[-1]
+        returning = share_with(theirs.below(self.queue)[-1], theirs, victim.usage)
+        before = self._share(ours)
+        return before[1] > 0 and any(_passes(s, returning, before, ours.share()) for s in self.strategies)

@@ -1,0 +1,121 @@
+"""The workloads that wait in one ClusterQueue, grouped so that one failure speaks for all that are alike."""
+
+from __future__ import annotations
+
+from bisect import bisect_left, insort
+from collections.abc import Hashable
+from operator import attrgetter
+from typing import TYPE_CHECKING
+
+from trainshed.scheduler.reasons import Wait
+from trainshed.scheduler.specs import UsageDecay
+from trainshed.scheduler.workloads import Rank, Workload
+
+if TYPE_CHECKING:
+    from trainshed.scheduler.flavors import Demand, Resume
+    from trainshed.scheduler.queues import ClusterQueue
+
+_RANK = attrgetter("rank")
+
+
+class Shape:
+    """Workloads of one LocalQueue and priority with the same pod sets. If the first cannot start, none can."""
+
+    __slots__ = (
+        "behind",
+        "demand",
+        "key",
+        "listed",
+        "members",
+        "parked",
+        "pods",
+        "queue",
+        "rank",
+        "resume",
+        "standing",
+        "tries",
+        "wait",
+    )
+
+    rank: Rank
+    """That of its first member."""
+
+    def __init__(self, key: Hashable, pods: bytes, queue: ClusterQueue, demand: Demand) -> None:
+        self.key = key
+        self.pods = pods
+        """Equal for equal pod sets, in any queue."""
+        self.queue = queue
+        self.demand = demand
+        self.members: list[Workload] = []
+        self.parked = False
+        """Set aside until something changes."""
+        self.listed = False
+        self.standing = False
+        """The head of a StrictFIFO queue that takes part in its tree's cycles although it is parked."""
+        self.wait: Wait | None = None
+        self.behind: Workload | None = None
+        """Who keeps it from quota that is free."""
+        self.resume: Resume | None = None
+        self.tries = 0
+        """Failed scans of the flavors in a row; negative after a scan that began in the middle."""
+
+
+class Line:
+    def __init__(self) -> None:
+        self.shapes: dict[Hashable, Shape] = {}
+        self.strict = False
+        self.decay: UsageDecay | None = None
+        """Set if past usage orders the line."""
+        self._contenders: list[Shape] = []
+
+    def add(self, shape: Shape, workload: Workload) -> None:
+        self._unlist(shape)
+        self.shapes[shape.key] = workload.shape = shape
+        insort(shape.members, workload, key=_RANK)
+        self.refresh(shape)
+
+    def remove(self, shape: Shape, workload: Workload) -> None:
+        self._unlist(shape)
+        workload.shape = None
+        del shape.members[bisect_left(shape.members, workload.rank, key=_RANK)]
+        if shape.members:
+            self.refresh(shape)
+        else:
+            del self.shapes[shape.key]
+
+    def refresh(self, shape: Shape) -> None:
+        """Call after parking or waking a shape. In a strict line it stays in the way, unless a cap stopped it."""
+        if shape.parked and not (self.strict and shape.wait is not Wait.CAP):
+            self._unlist(shape)
+            shape.rank = shape.members[0].rank
+        elif not shape.listed:
+            shape.listed, shape.rank = True, shape.members[0].rank
+            insort(self._contenders, shape, key=_RANK)
+
+    def _unlist(self, shape: Shape) -> None:
+        if shape.listed:
+            shape.listed = False
+            del self._contenders[bisect_left(self._contenders, shape.rank, key=_RANK)]
+
+    def first(self) -> Shape | None:
+        if not self._contenders:
+            return None
+        if self.decay:
+            return min(self._contenders, key=lambda shape: self.order(shape.members[0]))
+        return self._contenders[0]
+
+    def past_usage(self, workload: Workload) -> float:
+        local = workload.local
+        return local.history.weighed(local.spec.weight, self.decay) if self.decay else 0
+
+    def order(self, workload: Workload) -> tuple[float, Rank]:
+        return self.past_usage(workload), workload.rank
+
+    def count_ahead(self, workload: Workload) -> int:
+        mine = self.past_usage(workload)
+        count = 0
+        for shape in self.shapes.values():
+            theirs = self.past_usage(shape.members[0])
+            if theirs <= mine:
+                count += len(shape.members) if theirs < mine else bisect_left(shape.members, workload.rank, key=_RANK)
+        return count

@@ -1,0 +1,276 @@
+"""One workload's decision: flavors, nodes and victims together. Planning changes nothing."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+
+from msgspec import Struct
+
+from trainshed.scheduler import topology
+from trainshed.scheduler.effects import Evict, Preempted, Rule
+from trainshed.scheduler.flavors import Assignment, Demand, Grade, Mark, Resume, Slot, assign
+from trainshed.scheduler.placement import Ask, Seats, Unplaced, place
+from trainshed.scheduler.preemptor import Preemptor, allows, borrowing_reach
+from trainshed.scheduler.quota import PRESENT, Usage
+from trainshed.scheduler.reasons import Cap, CapReached, Wait
+from trainshed.scheduler.specs import Admission, Cell, FlavorSpec, Place, PodSetAssignment, Preempt, TopologyRequest
+from trainshed.scheduler.state import State
+from trainshed.scheduler.victims import Search, Trial, Victims
+from trainshed.scheduler.workloads import Phase, Workload
+
+_ANYWHERE = TopologyRequest(unconstrained=True)
+
+
+class Plan(Struct):
+    assignment: Assignment
+    asks: list[Ask]
+    seats: Seats
+    victims: Victims | None = None
+    """None if it can start at once. Empty if it waits only for gangs that are stopping already."""
+
+
+class Refusal(Struct):
+    assignment: Assignment
+    wait: Wait
+    unplaced: Unplaced | None = None
+    cap: CapReached | None = None
+
+
+class Planner:
+    def __init__(self, state: State, workload: Workload, demand: Demand, *, now: int | None = None) -> None:
+        self.state = state
+        self.workload = workload
+        self.spec = workload.spec
+        self.demand = demand
+        self.queue = demand.queue
+        self.now = state.now if now is None else now
+        self.may_preempt = self.now >= self.queue.preempts_from(self.spec)
+        self.search = Search(state.settings)
+        self._searched: dict[tuple[Cell, int], Victims | None] = {}
+
+    def decide(self) -> Plan | Refusal:
+        """What a run of attempts comes to, when nothing else is admitted in between."""
+        first = outcome = self.attempt()
+        for _ in range(self.demand.choices):
+            if isinstance(outcome, Plan) or not outcome.assignment.resume:
+                break
+            outcome = self.attempt(outcome.assignment.resume)
+        return outcome if isinstance(outcome, Plan) else first
+
+    def attempt(self, resume: Resume | None = None) -> Plan | Refusal:
+        """Try the full count, with preemption, and then the largest count that partial admission allows."""
+        full = self.at(self.demand, resume)
+        if isinstance(full, Plan):
+            return full
+        for index, (pod_set, count) in enumerate(zip(self.spec.pod_sets, self.demand.counts, strict=True)):
+            if pod_set.min_count is not None and pod_set.min_count < count:
+                return self.largest(index, pod_set.min_count, resume) or full
+        return full
+
+    def largest(self, index: int, least: int, resume: Resume | None = None) -> Plan | None:
+        """The plan for the most pods of one pod set, by binary search."""
+        counts = self.demand.counts
+        plans: dict[int, Plan] = {}
+
+        def works(count: int) -> bool:
+            fewer = (*counts[:index], count, *counts[index + 1 :])
+            outcome = self.at(Demand(self.spec, fewer, self.queue, self.state.catalog), resume)
+            if isinstance(outcome, Plan):
+                plans[count] = outcome
+            return count in plans
+
+        bisect_left(range(counts[index], least - 1, -1), True, key=works)
+        return plans[max(plans)] if plans else None
+
+    def at(self, demand: Demand, resume: Resume | None = None) -> Plan | Refusal:
+        """Plan for exactly these counts. Where the nodes of one flavor fail, the other flavors get their turn."""
+        if demand.uncovered:
+            return Refusal(Assignment(demand), Wait.NO_MATCHING_FLAVOR)
+        if cap := self._cap(demand):
+            return Refusal(Assignment(demand), Wait.CAP, cap=cap)
+
+        def has_nodes(slot: Slot, flavor: FlavorSpec) -> bool:
+            asks = [ask for index in slot.pod_sets if (ask := self._ask(demand, index, [flavor]))]
+            return not isinstance(place(asks, {}, self.state.settings.fit), Unplaced)
+
+        banned: set[tuple[int, int]] = set()
+        first = outcome = self.complete(assign(demand, self._mark, has_nodes, resume, banned))
+        while isinstance(outcome, Refusal) and outcome.unplaced and (ban := _next_ban(outcome, banned)):
+            banned.add(ban)
+            outcome = self.complete(assign(demand, self._mark, has_nodes, resume, banned))
+        if isinstance(outcome, Plan):
+            return outcome
+        if banned:
+            first.assignment.resume = None
+        return first
+
+    def complete(self, assignment: Assignment) -> Plan | Refusal:
+        """Find nodes and victims for these flavors."""
+        if slot := assignment.stuck:
+            return Refusal(assignment, self._why_stuck(slot, assignment.usage))
+        asks = self.asks(assignment)
+        unplaced = None
+        if not assignment.short:
+            found = place(asks, {}, self.state.settings.fit) if asks else {}
+            if not isinstance(found, Unplaced):
+                return Plan(assignment, asks, found)
+            unplaced = found
+        preemptor = self._preemptor(assignment.usage, assignment.short)
+        victims = self._for_quota(preemptor)
+        if victims is None:
+            return Refusal(assignment, Wait.QUOTA)
+        seats: Seats = {}
+        if asks:
+            placed = self.search.for_nodes(preemptor, victims, asks, self.state.nodes.planned, self.may_preempt)
+            if placed is None:
+                found = unplaced or place(asks, {}, self.state.settings.fit)
+                return Refusal(assignment, Wait.NODES, found if isinstance(found, Unplaced) else Unplaced(asks[0], {}))
+            victims, seats = placed
+        if victims.rules or self._has_claim(assignment.usage):
+            return Plan(assignment, asks, seats, victims)
+        return Refusal(assignment, Wait.NODES if unplaced else Wait.QUOTA, unplaced)
+
+    def again(self, assignment: Assignment) -> Plan | Refusal:
+        """Plan in the same flavors, now that other heads have had their turn."""
+        assignment.short = [cell for cell, amount in assignment.usage.items() if not self._fits_now(cell, amount)]
+        return self.complete(assignment)
+
+    def replace(self, plan: Plan) -> Plan | None:
+        """A plan without victims on the nodes that are left, if it can still start at once."""
+        if not all(self._fits_now(cell, amount) for cell, amount in plan.assignment.usage.items()):
+            return None
+        asks = self.asks(plan.assignment)
+        seats = place(asks, {}, self.state.settings.fit)
+        return None if isinstance(seats, Unplaced) else Plan(plan.assignment, asks, seats)
+
+    def _preemptor(self, usage: Usage, short: list[Cell]) -> Preemptor:
+        spared = self.state.displaced.get(self.spec.uid, ())
+        return Preemptor(self.spec, self.queue, usage, short, self.now, spared)
+
+    def _for_quota(self, preemptor: Preemptor) -> Victims | None:
+        if self.queue.fits(preemptor.usage):
+            return Victims({})
+        if not self.may_preempt:
+            return None
+        if len(preemptor.usage) > 1:
+            return self.search.for_quota(preemptor)
+        (request,) = preemptor.usage.items()
+        if request not in self._searched:
+            self._searched[request] = self.search.for_quota(preemptor)
+        return self._searched[request]
+
+    def _fits_now(self, cell: Cell, amount: int) -> bool:
+        queue = self.queue
+        return amount <= queue.available(cell) and (not queue.tree.evicting or amount <= queue.available(cell, PRESENT))
+
+    def _mark(self, cell: Cell, amount: int) -> Mark:
+        queue = self.queue
+        if self._fits_now(cell, amount):
+            return Grade.FIT, queue.distance(cell, amount)
+        if amount > queue.ceiling(cell) or not self._may_search(cell, amount):
+            return Grade.NO_FIT, 0
+        victims = self._for_quota(self._preemptor({cell: amount}, [cell]))
+        if victims is None or not (victims.rules or self._has_claim({cell: amount})):
+            return Grade.NO_CANDIDATES, queue.distance(cell, amount)
+        with Trial() as trial:
+            for victim, rule in victims.rules.items():
+                trial.remove(victim, rule)
+            grade = Grade.PREEMPT if Rule.IN_QUEUE in victims.rules.values() else Grade.RECLAIM
+            return grade, queue.distance(cell, amount)
+
+    def _may_search(self, cell: Cell, amount: int) -> bool:
+        queue, policy = self.queue, self.queue.spec.preemption
+        return (
+            amount <= queue.quota[cell]
+            or policy.while_borrowing is not Preempt.NEVER
+            or (self.state.settings.fair_sharing and policy.reclaim is not Preempt.NEVER)
+            or ((cover := queue.cover({cell: amount})) is not None and cover.parent is not None)
+        )
+
+    def _has_claim(self, usage: Usage) -> bool:
+        """Whether room that is being vacated is held for it: only if it could have had it vacated itself."""
+        queue, spec, policy = self.queue, self.spec, self.queue.spec.preemption
+        if self.workload.entitled:
+            return True
+        within_rights = self.state.settings.fair_sharing or queue.cover(usage) not in (None, queue.path[-1])
+        return self.may_preempt and any(
+            allows(policy.within_queue, spec, other.spec)
+            if other.queue is queue
+            else allows(policy.reclaim, spec, other.spec)
+            and (within_rights or other.spec.priority < borrowing_reach(policy, spec.priority))
+            for other in queue.tree.evicting
+        )
+
+    def _why_stuck(self, slot: Slot, taken: Usage) -> Wait:
+        wait = Wait.NO_MATCHING_FLAVOR
+        for option in slot.options:
+            if not option.refusal:
+                if all(v + taken.get(cell, 0) <= self.queue.ceiling(cell) for cell, v in option.usage.items()):
+                    return Wait.QUOTA
+                wait = Wait.EXCEEDS_MAX_QUOTA
+        return wait
+
+    def _cap(self, demand: Demand) -> CapReached | None:
+        queue, limits, user = self.queue, self.queue.spec.limits, self.spec.user
+        if limits.max_running is not None and len(queue.holders) >= limits.max_running:
+            return CapReached(Cap.RUNNING, limits.max_running, len(queue.holders), 1)
+        if limits.max_running_per_user is not None and queue.jobs_by_user[user] >= limits.max_running_per_user:
+            return CapReached(Cap.RUNNING_PER_USER, limits.max_running_per_user, queue.jobs_by_user[user], 1)
+        if limits.max_gpus_per_user is not None:
+            gpus = demand.total(self.state.settings.gpu)
+            if gpus and queue.gpus_by_user[user] + gpus > limits.max_gpus_per_user:
+                return CapReached(Cap.GPUS_PER_USER, limits.max_gpus_per_user, queue.gpus_by_user[user], gpus)
+        return None
+
+    def asks(self, assignment: Assignment) -> list[Ask]:
+        return [
+            ask
+            for index in range(len(self.spec.pod_sets))
+            if (ask := self._ask(assignment.demand, index, [flavor for _, flavor in assignment.chosen(index)]))
+        ]
+
+    def _ask(self, demand: Demand, index: int, flavors: list[FlavorSpec]) -> Ask | None:
+        constraints = demand.constraints(index, flavors)
+        if constraints is None:
+            return None
+        wish = (self.spec.pod_sets[index].topology or _ANYWHERE) if constraints.levels else None
+        return Ask(index, demand.counts[index], demand.request(index), self.state.nodes.selection(constraints), wish)
+
+    def admission(self, plan: Plan) -> Admission:
+        """Without GPU ids, which a gang gets when it starts."""
+        demand = plan.assignment.demand
+        levels = {ask.index: ask.selection.constraints.levels for ask in plan.asks}
+        pod_sets = []
+        for index, pod_set in enumerate(demand.pod_sets):
+            totals, nodes = demand.totals[index], plan.seats.get(index, ())
+            chosen = plan.assignment.chosen(index)
+            flavors = {r: flavor.name for slot, flavor in chosen for r in slot.resources if r in totals}
+            domains = topology.assignment(levels[index], nodes) if levels.get(index) else None
+            places = tuple(Place(node.name) for node in nodes)
+            pod_sets.append(PodSetAssignment(pod_set.name, demand.counts[index], flavors, totals, places, domains))
+        return Admission(self.queue.name, tuple(pod_sets), self.state.now)
+
+    def evictions(self, plan: Plan) -> list[Evict]:
+        """Of the victims that run: one that was only promised its room just loses the promise."""
+        if not plan.victims:
+            return []
+        nodes = {node for nodes in plan.seats.values() for node in nodes}
+        evictions = []
+        for victim, choice in plan.victims.choices().items():
+            if victim.phase is Phase.RUNNING:
+                cells = tuple(cell for cell in plan.assignment.short if cell in victim.usage)
+                shared = tuple(node.name for node in victim.nodes if node in nodes)
+                cause = Preempted(self.spec.uid, self.queue.name, plan.victims.rules[victim], choice, cells, shared)
+                evictions.append(Evict(victim.uid, cause))
+        return evictions
+
+
+def _next_ban(refusal: Refusal, banned: set[tuple[int, int]]) -> tuple[int, int] | None:
+    """A flavor of the pod set that found no nodes, if another could take its place."""
+    assert refusal.unplaced
+    assignment = refusal.assignment
+    for number, (slot, chosen) in enumerate(zip(assignment.demand.slots, assignment.options, strict=True)):
+        others = (o for o in slot.options if o is not chosen and not o.refusal and (number, o.position) not in banned)
+        if refusal.unplaced.ask.index in slot.pod_sets and any(others):
+            return number, chosen.position
+    return None

@@ -1,0 +1,152 @@
+"""ClusterQueues, LocalQueues and the trees that they form.
+
+A queue that is named but has no object is kept all the same, with `exists` false, so that events can come in any
+order and running workloads outlive their queue.
+"""
+
+from __future__ import annotations
+
+import heapq
+from bisect import bisect_left, insort
+from collections import Counter
+from collections.abc import Callable, Iterator
+
+from trainshed.scheduler.history import History
+from trainshed.scheduler.lines import Line, Shape
+from trainshed.scheduler.quota import Account
+from trainshed.scheduler.reasons import QueueInactive
+from trainshed.scheduler.specs import Cell, ClusterQueueSpec, LocalQueueSpec, WorkloadSpec
+from trainshed.scheduler.workloads import Rank, Workload
+
+NOBODY, ANYBODY = -(2**63), 2**63
+"""Bounds for a *reach*: the priority that a workload's victims must be below."""
+
+
+class ByPriority:
+    """Usage, split by the priority of the workloads that hold it."""
+
+    def __init__(self) -> None:
+        self.cells: dict[Cell, dict[int, int]] = {}
+
+    def add(self, cell: Cell, priority: int, amount: int) -> None:
+        amounts = self.cells.setdefault(cell, {})
+        if total := amounts.get(priority, 0) + amount:
+            amounts[priority] = total
+        else:
+            amounts.pop(priority, None)
+
+    def below(self, cell: Cell, reach: int) -> int:
+        if reach == NOBODY or cell not in self.cells:
+            return 0
+        return sum(amount for priority, amount in self.cells[cell].items() if priority < reach)
+
+    def entries(self) -> list[tuple[Cell, int, int]]:
+        return [(cell, *entry) for cell, amounts in self.cells.items() for entry in amounts.items()]
+
+
+class LocalQueue:
+    def __init__(self, namespace: str, name: str) -> None:
+        self.key = (namespace, name)
+        self.spec = LocalQueueSpec(namespace, name, cluster_queue="")
+        self.queue: ClusterQueue | None = None
+        """None if the LocalQueue does not exist."""
+        self.workloads: dict[Workload, None] = {}
+        self.pending = 0
+        self.admitted = 0
+        self.usage: Counter[Cell] = Counter()
+        self.history = History()
+
+
+class ClusterQueue(Account):
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self.spec = ClusterQueueSpec(name)
+        self.exists = False
+        self.inactive: QueueInactive | None = None
+        self.tree = Tree(self)
+        self.locals: dict[LocalQueue, None] = {}
+        self.line = Line()
+        self.holders: dict[Workload, None] = {}
+        """Promised, running and evicting."""
+        self.promised: dict[Workload, None] = {}
+        self.running: list[Workload] = []
+        """In the order in which they would be preempted."""
+        self.by_priority = ByPriority()
+        """Of the planned book."""
+        self.jobs_by_user: Counter[str] = Counter()
+        self.gpus_by_user: Counter[str] = Counter()
+        self.all_topology = False
+        """Every flavor has a topology, so a pod set need not ask for one."""
+        self.kin = ""
+        """Equal for queues that differ only in their amounts."""
+
+    def preempts_from(self, spec: WorkloadSpec) -> int:
+        delay = self.spec.limits.preemption_delay
+        return spec.created + delay if delay else 0
+
+    def blocking_promise(self, workload: Workload) -> Workload | None:
+        """A preemptor that keeps its place at the head, as in Kueue. Placed gangs in a best-effort queue do not."""
+        ahead = (w for w in self.promised if w.rank < workload.rank and (self.line.strict or not w.spec.placed))
+        return next(ahead, None) if self.promised else None
+
+
+class Tree:
+    """The queues that lend to each other."""
+
+    def __init__(self, root: Account) -> None:
+        self.root = root
+        self.cohorts: list[Account] = []
+        self.ready: dict[ClusterQueue, None] = {}
+        """Queues that may have a head to try."""
+        self.parked: dict[Shape, None] = {}
+        self.promised: dict[Workload, None] = {}
+        self.evicting: dict[Workload, None] = {}
+        self.idle_cycles = 0
+        self.stale: dict[ClusterQueue, None] = {}
+        """Queues whose usage has changed since `index_borrowers`."""
+        self.borrowed = ByPriority()
+        """All the usage of the queues that borrow: no preemption across queues can free more."""
+        self._borrowers: list[tuple[Rank, ClusterQueue]] = []
+        self._indexed: dict[ClusterQueue, tuple[Rank | None, list[tuple[Cell, int, int]]]] = {}
+
+    def index_borrowers(self) -> None:
+        """Catch up with the planned book, which must hold no what-if."""
+        for queue in self.stale:
+            first, entries = self._indexed.pop(queue, (None, []))
+            if first:
+                del self._borrowers[bisect_left(self._borrowers, (first,))]
+            for cell, priority, amount in entries:
+                self.borrowed.add(cell, priority, -amount)
+            if queue.parent and not queue.inactive and queue.borrowing:
+                first = queue.running[0].victim_rank() if queue.running else None
+                entries = queue.by_priority.entries()
+                self._indexed[queue] = first, entries
+                if first:
+                    insort(self._borrowers, (first, queue))
+                for entry in entries:
+                    self.borrowed.add(*entry)
+        self.stale.clear()
+
+    def borrowers(self) -> list[ClusterQueue]:
+        return list(self._indexed)
+
+    def borrowing_workloads(self, reach: int, wanted: Callable[[ClusterQueue], bool]) -> Iterator[Workload]:
+        """The running workloads of borrowing queues in victim order, each queue's for as long as it is `wanted`.
+
+        A queue joins the merge only when its turn comes, so a search that ends early never sees the others.
+        """
+        merge: list[tuple[Rank, int, ClusterQueue]] = []
+        borrowers = iter(self._borrowers)
+        joining = next(borrowers, None)
+        while joining or merge:
+            if joining and (not merge or joining[0] < merge[0][0]):
+                (rank, queue), position = joining, 0
+                joining = next(borrowers, None)
+            else:
+                rank, position, queue = heapq.heappop(merge)
+            if rank[0] >= reach:
+                return
+            if wanted(queue):
+                yield queue.running[position]
+                if position + 1 < len(queue.running):
+                    heapq.heappush(merge, (queue.running[position + 1].victim_rank(), position + 1, queue))

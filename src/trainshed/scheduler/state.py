@@ -1,0 +1,242 @@
+"""All that the scheduler knows, and the one door through which a workload changes phase."""
+
+from bisect import bisect_left, insort
+from collections import Counter
+from itertools import islice
+from typing import TypeVar
+
+from msgspec import structs
+from sortedcontainers import SortedList
+
+from trainshed.scheduler.effects import Admit, Effect, Evict, Preempted
+from trainshed.scheduler.hierarchy import Hierarchy
+from trainshed.scheduler.nodes import Node, Nodes, Tenancy, add
+from trainshed.scheduler.queues import ClusterQueue, LocalQueue
+from trainshed.scheduler.quota import PRESENT
+from trainshed.scheduler.specs import PODS, Admission, Cell, Place, Settings, WorkloadSpec
+from trainshed.scheduler.wakeups import Wakeups
+from trainshed.scheduler.workloads import MOVES, Phase, Workload
+
+Key = TypeVar("Key")
+
+
+class State:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.now = 0
+        self.hierarchy = Hierarchy()
+        self.catalog = self.hierarchy.catalog
+        self.nodes = Nodes(settings.gpu)
+        self.wakeups = Wakeups(settings)
+        self.workloads: dict[str, Workload] = {}
+        self.promised: dict[Workload, None] = {}
+        self.evicting: dict[Workload, None] = {}
+        self.displaced: dict[str, set[str]] = {}
+        """Whom each preemptor has evicted since the last outside change. It spares them, so evictions always end."""
+        self.timers: SortedList[tuple[int, str]] = SortedList()
+        self.sampled_at: int | None = None
+        """When past usage was last decayed. None while there is none."""
+        self.effects: list[Effect] = []
+
+        self.unrouted: dict[Workload, None] = {}
+        """Workloads whose place in line has to be worked out again."""
+        self.unchecked: dict[Workload, None] = {}
+        """Running workloads that may have to stop."""
+        self.unlocated: dict[Workload, None] = {}
+        """Adopted workloads whose admission names topology domains, but no nodes."""
+        self.unreported: dict[Workload, None] = {}
+        self.entitled: dict[str, None] = {}
+        """Preemptors that have lost their promise to a restart or an edit. They are planned before all others."""
+        self.vacated: dict[ClusterQueue, None] = {}
+        """Queues that have given room back since the promises were last looked at."""
+        self.changed_queues: set[ClusterQueue] = set()
+        self.changed_locals: set[LocalQueue] = set()
+        self.changed_cohorts: set[str] = set()
+
+    def set_timer(self, workload: Workload, *times: int | None) -> None:
+        """For the first of these that is still to come."""
+        due = min((time for time in times if time is not None and time > self.now), default=None)
+        if due != workload.due:
+            if workload.due is not None:
+                self.timers.remove((workload.due, workload.uid))
+            if due is not None:
+                self.timers.add((due, workload.uid))
+            workload.due = due
+
+    def leave_line(self, workload: Workload) -> None:
+        shape = workload.shape
+        if shape:
+            was_first = workload is shape.members[0]
+            shape.queue.line.remove(shape, workload)
+            if not shape.members:
+                self.wakeups.forget(shape)
+            elif was_first:
+                self.wakeups.reranked(shape)
+                if shape.queue.line.strict:
+                    self.unreported[shape.members[0]] = None
+            if was_first:
+                self.wakeups.stir(shape.queue)
+
+    def set_pending(self, workload: Workload, pending: bool) -> None:
+        if pending != workload.pending:
+            workload.pending = pending
+            workload.local.pending += 1 if pending else -1
+            self.changed_locals.add(workload.local)
+            if workload.local.queue:
+                self.changed_queues.add(workload.local.queue)
+
+    def promise(self, workload: Workload, admission: Admission, *, entitled: bool) -> None:
+        self._move(workload, Phase.PROMISED, admission)
+        workload.entitled = entitled
+        self.unreported[workload] = None
+
+    def start(self, workload: Workload, admission: Admission) -> None:
+        admission = self.with_devices(workload.spec, admission, self.now, workload.attempts)
+        workload.attempts += 1
+        self.adopt(workload, admission)
+        if self.settings.usage_decay:
+            workload.local.history.penalise(workload.usage, self.settings.usage_decay)
+        self.effects.append(Admit(workload.uid, admission))
+
+    def adopt(self, workload: Workload, admission: Admission) -> None:
+        self._move(workload, Phase.RUNNING, admission)
+        workload.entitled, workload.reported = False, None
+        self.unchecked[workload] = None
+        if self.settings.usage_decay and self.sampled_at is None:
+            self.sampled_at = self.now
+
+    def evict(self, eviction: Evict) -> None:
+        cause = eviction.cause
+        preemptor = cause.preemptor if isinstance(cause, Preempted) else None
+        self.mark_evicting(self.workloads[eviction.uid], preemptor)
+        if preemptor:
+            self.displaced.setdefault(preemptor, set()).add(eviction.uid)
+        self.effects.append(eviction)
+
+    def mark_evicting(self, workload: Workload, preemptor: str | None) -> None:
+        self._move(workload, Phase.EVICTING)
+        workload.evicted_for = preemptor
+        self.set_timer(workload)
+
+    def release(self, workload: Workload) -> None:
+        """Take back all that it holds or is promised. It waits again."""
+        self.vacated[workload.queue] = None
+        self.wakeups.freed(workload.queue, workload.nodes)
+        self._move(workload, Phase.WAITING)
+        workload.entitled, workload.evicted_for = False, None
+        self.unrouted[workload] = None
+
+    def replan(self, workload: Workload) -> None:
+        """Take back a promise that may no longer hold, without costing a preemptor its turn."""
+        if workload.entitled:
+            self.entitled[workload.uid] = None
+        self.release(workload)
+
+    def describe(self, workload: Workload, spec: WorkloadSpec, admission: Admission | None = None) -> None:
+        """Replace the spec, and maybe the admission, of a workload that is not promised."""
+        self.leave_line(workload)
+        self.set_pending(workload, False)
+        if workload.started:
+            self._count(workload, -1)
+        old, new = workload.local, self.hierarchy.local(spec.namespace, spec.queue)
+        del old.workloads[workload]
+        new.workloads[workload] = None
+        self.hierarchy.forget_if_unused(old)
+        workload.describe(spec, new)
+        if admission:
+            workload.admission = admission
+        if workload.started:
+            self._count(workload, 1)
+
+    def with_devices(self, spec: WorkloadSpec, admission: Admission, at: int, attempt: int | None) -> Admission:
+        """Give each pod its GPUs, of those that are free now."""
+        names = {place.node for assigned in admission.pod_sets for place in assigned.places}
+        free = {name: self.nodes.by_name[name].free_devices() for name in names}
+        pod_sets = list(admission.pod_sets)
+        for index, pod_set in enumerate(spec.pod_sets):
+            if spec.placed and (gpus := pod_set.requests.get(self.settings.gpu)):
+                places = tuple(Place(p.node, tuple(islice(free[p.node], gpus))) for p in pod_sets[index].places)
+                pod_sets[index] = structs.replace(pod_sets[index], places=places)
+        return Admission(admission.cluster_queue, tuple(pod_sets), at, attempt)
+
+    def _move(self, workload: Workload, phase: Phase, admission: Admission | None = None) -> None:
+        assert phase in MOVES[workload.phase], (workload.uid, workload.phase, phase)
+        if workload.phase is Phase.WAITING:
+            self.leave_line(workload)
+        else:
+            self._count(workload, -1)
+        workload.phase = phase
+        if admission:
+            workload.admission, workload.queue = admission, self.hierarchy.queue(admission.cluster_queue)
+        if phase is not Phase.WAITING:
+            self._count(workload, 1)
+        if workload.started:
+            self.set_pending(workload, False)
+
+    def _count(self, workload: Workload, sign: int) -> None:
+        """Enter a workload in every total and index of its phase, or with `sign` -1 take it out."""
+        queue, phase, spec = workload.queue, workload.phase, workload.spec
+        if sign > 0:
+            self._take_up(workload)
+        else:
+            for node in workload.nodes:
+                self.nodes.move_out(node, workload)
+        usage = workload.usage
+        indexes = [queue.holders]
+        if phase is Phase.EVICTING:
+            indexes += self.evicting, queue.tree.evicting
+        else:
+            queue.charge(usage, sign)
+            for cell, amount in usage.items():
+                queue.by_priority.add(cell, spec.priority, sign * amount)
+            queue.tree.stale[queue] = None
+            self.wakeups.charged(queue)
+        if phase is Phase.PROMISED:
+            indexes += self.promised, queue.tree.promised, queue.promised
+        else:
+            queue.charge(usage, sign, PRESENT)
+            workload.local.admitted += sign
+            for cell, amount in usage.items():
+                _tally(workload.local.usage, cell, sign * amount)
+            self.changed_locals.add(workload.local)
+        if phase is Phase.RUNNING and sign > 0:
+            insort(queue.running, workload, key=Workload.victim_rank)
+        elif phase is Phase.RUNNING:
+            del queue.running[bisect_left(queue.running, workload.victim_rank(), key=Workload.victim_rank)]
+        for index in indexes:
+            if sign > 0:
+                index[workload] = None
+            else:
+                del index[workload]
+        gpus = sum(amount for cell, amount in usage.items() if cell.resource == self.settings.gpu)
+        _tally(queue.jobs_by_user, spec.user, sign)
+        _tally(queue.gpus_by_user, spec.user, sign * gpus)
+        self.changed_queues.add(queue)
+
+    def _take_up(self, workload: Workload) -> None:
+        """Work out what the admission holds, less the pods that are done, and move in on its nodes."""
+        usage: dict[Cell, int] = {}
+        tenancies: dict[Node, Tenancy] = {}
+        wanted = {p.name: (p.requests, n) for p, n in zip(workload.spec.pod_sets, workload.counts(), strict=True)}
+        for assigned in workload.admission.pod_sets:
+            requests, left = wanted.get(assigned.name, ({}, assigned.count))
+            if not (left and assigned.count):
+                continue
+            for resource, flavor in assigned.flavors.items():
+                if amount := assigned.usage.get(resource, 0) * min(left, assigned.count) // assigned.count:
+                    cell = Cell(flavor, resource)
+                    usage[cell] = usage.get(cell, 0) + amount
+            for place in assigned.places:
+                tenancy = tenancies.setdefault(self.nodes.named(place.node), Tenancy({PODS: 0}, []))
+                add(tenancy.amounts, requests, 1)
+                tenancy.amounts[PODS] += 1
+                tenancy.devices += place.devices
+        workload.usage, workload.nodes = usage, tuple(tenancies)
+        for node, tenancy in tenancies.items():
+            self.nodes.move_in(node, workload, tenancy)
+
+
+def _tally(totals: Counter[Key], key: Key, change: int) -> None:
+    totals[key] += change
+    if not totals[key]:
+        del totals[key]
