@@ -68,14 +68,14 @@ class AdmissionController:
             return explanation.plain(entry.refusal)
         outlook = self._scheduler.why(uid_of(workload))
         assert outlook is not None
-        return explanation.waiting(entry.obj, outlook, speaker, self._priority_values())
+        return explanation.waiting(outlook, speaker, self._priority_values())
 
     def preview(self, workload: Json) -> Explanation:
         """What would happen to a Workload that is not stored, if it were submitted now."""
         self._ledger.catch_up()
         spec = workloads.unstored_spec(workload, self._clock())
         outlook, speaker = self._scheduler.preview(spec), self._ledger.speaker(spec)
-        return explanation.waiting(workload, outlook, speaker, self._priority_values(), preview=True)
+        return explanation.waiting(outlook, speaker, self._priority_values(), preview=True)
 
     def queue_positions(self) -> dict[str, int]:
         """For each Workload in line, by uid, its place in its ClusterQueue, from 1."""

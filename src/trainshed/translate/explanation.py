@@ -9,10 +9,13 @@ from msgspec import Struct
 from trainshed.api import duration, keys
 from trainshed.api.objects import Json, true_condition
 from trainshed.scheduler import effects, reasons
+from trainshed.scheduler.reasons import Wait
 from trainshed.scheduler.reports import Outlook
 from trainshed.scheduler.specs import Admission, Cell, ResourceGroup
 from trainshed.translate import evictions, status, words
 from trainshed.translate.waits import Speaker
+
+_IN_LINE = (Wait.QUOTA, Wait.NODES, Wait.BEHIND, Wait.CAP)
 
 
 class Explanation(Struct, frozen=True):
@@ -43,27 +46,27 @@ def holding(workload: Json, admission: Admission, speaker: Speaker) -> Explanati
     return Explanation(summary, [summary], starts=True, outlook=outlook)
 
 
-def waiting(
-    workload: Json, outlook: Outlook, speaker: Speaker, priorities: Mapping[str, int], *, preview: bool = False
-) -> Explanation:
+def waiting(outlook: Outlook, speaker: Speaker, priorities: Mapping[str, int], *, preview: bool = False) -> Explanation:
     """`priorities` are the values of the WorkloadPriorityClasses, by name."""
     victims = [speaker.name(evict.uid) for evict in outlook.evictions]
     if outlook.admission and (preview or victims or outlook.reason is None):
         lines = list(_start(outlook, outlook.admission, speaker, "It would start" if preview else "About to start"))
-    elif outlook.reason:
-        account = speaker.account(outlook.reason)
-        lines = [account.summary, *account.details]
-        if outlook.position and outlook.admission is None:
-            lines.append(f"Ahead of it in the queue: {speaker.jobs(outlook.ahead, outlook.position)}.")
-        remedies = [line for remedy in outlook.remedies for line in _remedy(remedy, speaker, priorities)]
-        lines += remedies or filter(None, [account.fix])
     else:
-        raise AssertionError("an outlook has a reason or an admission")
-    eviction = true_condition(workload, status.EVICTED)
-    if eviction and eviction["reason"] != status.DEACTIVATED and eviction["message"] not in lines:
-        ago = duration.render(int(speaker.now - (status.since(workload, status.EVICTED) or 0)))
-        lines.append(f"{ago} ago: {eviction['message']}")
+        lines = list(_wait(outlook, speaker, priorities))
     return Explanation(lines[0], lines, outlook.admission is not None, victims, outlook, speaker.names)
+
+
+def _wait(outlook: Outlook, speaker: Speaker, priorities: Mapping[str, int]) -> Iterator[str]:
+    reason = outlook.reason
+    assert reason is not None
+    account = speaker.account(reason)
+    yield account.summary
+    yield from account.details
+    named_already = isinstance(reason, reasons.Behind) and outlook.ahead == (reason.uid,)
+    if outlook.position and outlook.wait in _IN_LINE and not named_already:
+        yield f"Ahead of it in the queue: {speaker.jobs(outlook.ahead, outlook.position)}."
+    remedies = [line for remedy in outlook.remedies for line in _remedy(remedy, speaker, priorities)]
+    yield from [*remedies, *_move_guarantee(reason, speaker)] or filter(None, [account.fix])
 
 
 def _start(outlook: Outlook, admission: Admission, speaker: Speaker, opening: str) -> Iterator[str]:
@@ -97,7 +100,8 @@ def _where(admission: Admission, speaker: Speaker) -> str:
 def _remedy(remedy: reasons.Remedy, speaker: Speaker, priorities: Mapping[str, int]) -> Iterator[str]:
     match remedy:
         case reasons.RaiseQuota(cell, by):
-            yield _raise_quota(cell, by, speaker)
+            if cell.resource != keys.GPU or not _in_shared_cohort(speaker):
+                yield _raise_quota(cell, by, speaker)
         case reasons.RaisePriority(to):
             enough = sorted((value, name) for name, value in priorities.items() if value >= to)
             if enough and speaker.spec.placed:
@@ -119,15 +123,32 @@ def _raise_quota(cell: Cell, by: int, speaker: Speaker) -> str:
     queue = speaker.setup.cluster_queue(speaker.queue)
     total = by + _nominal(queue.groups if queue else (), cell)
     sentence = f"It would start if queue {speaker.queue} were guaranteed {speaker.quota(total, cell)}"
-    if queue is None or cell.resource != keys.GPU or speaker.flavor(cell):
+    if cell.resource != keys.GPU or speaker.flavor(cell):
         return f"{sentence}: raise the ClusterQueue's nominalQuota."
-    command = f"trainshed queue set {speaker.queue} --gpus {total}"
-    # The command moves GPUs from the cohort's own quota, and refuses to guarantee more than there are.
-    cohort = speaker.setup.cohort(keys.SHARED) if queue.cohort == keys.SHARED else None
-    lacking = by - _nominal(cohort.groups, cell) if cohort else 0
-    if lacking > 0:
-        return f"{sentence}: lower other queues' guarantees by {lacking}, then {command}"
-    return f"{sentence}: {command}"
+    return f"{sentence}: trainshed queue set {speaker.queue} --gpus {total}"
+
+
+def _in_shared_cohort(speaker: Speaker) -> bool:
+    queue = speaker.setup.cluster_queue(speaker.queue)
+    return queue is not None and queue.cohort == keys.SHARED
+
+
+def _move_guarantee(reason: reasons.Reason, speaker: Speaker) -> Iterator[str]:
+    """Quota in the shared cohort adds up to the GPUs that exist, so it can be moved but not raised."""
+    shared = speaker.setup.cohort(keys.SHARED)
+    if shared is None or not _in_shared_cohort(speaker) or not isinstance(reason, reasons.NoQuota):
+        return
+    match reason.refusals:
+        case [reasons.QuotaShortfall(cell, need) as short] if cell.resource == keys.GPU:
+            total = short.used + need
+            if not short.nominal < total <= short.ceiling:
+                return
+            lacking = total - short.nominal - _nominal(shared.groups, cell)
+            first = f"lower other queues' guarantees by {lacking}, then " if lacking > 0 else ""
+            yield (
+                f"With a guarantee of {words.amount(total, keys.GPU)}, queue {speaker.queue} could take them from "
+                f"other queues: {first}trainshed queue set {speaker.queue} --gpus {total}"
+            )
 
 
 def _nominal(groups: tuple[ResourceGroup, ...], cell: Cell) -> int:

@@ -126,8 +126,9 @@ class Speaker:
                 unsuited,
                 "Ask for less, use another queue, or raise the quota.",
             )
+        opening = (f"No flavor of queue {self.queue} suits it.",) if len(unsuited) != 1 else ()
         return Account(
-            " ".join((f"No flavor of queue {self.queue} suits it.", *unsuited)),
+            " ".join((*opening, *unsuited)),
             fix="Change its tolerations, node selector or topology request, or use another queue.",
         )
 
@@ -138,13 +139,16 @@ class Speaker:
             f"It is {self.quota(short.need - available, cell)} short: queue {self.queue} is guaranteed {nominal}, "
             f"uses {used} and can get {rest if available else 'no'} more now."
         )
-        yield from self._holders(short.holders, lambda held: words.amount(held, cell.resource))
+        if short.holders:
+            yield f"Held by {self._holders(short.holders, cell.resource)}."
+        else:
+            yield "The rest is in use by other queues, within their own guarantees."
 
-    def _holders(self, holders: tuple[Holder, ...], say: Callable[[int], str] | None) -> Iterator[str]:
+    def _holders(self, holders: tuple[Holder, ...], resource: str | None) -> str:
         def one(holder: Holder) -> str:
             protected = max((holder.protected_until or 0) - self.now, 0)
             notes = (
-                say(holder.amount) if say else "",
+                words.amount(holder.amount, resource) if resource else "",
                 f"queue {holder.cluster_queue}" if holder.cluster_queue != self.queue else "",
                 "higher priority" if holder.priority > self.spec.priority else "",
                 "stopping" if holder.evicting else "",
@@ -154,9 +158,8 @@ class Speaker:
             return self.name(holder.uid) + (f" ({', '.join(filter(None, notes))})" if any(notes) else "")
 
         if len(holders) >= reasons.SHOWN:  # The list was cut, so how many more there are is unknown.
-            yield f"Held by {', '.join(map(one, holders[: words.LISTED]))} and others."
-        elif holders:
-            yield f"Held by {words.listed(map(one, holders))}."
+            return f"{', '.join(map(one, holders[: words.LISTED]))} and others"
+        return words.listed(map(one, holders))
 
     def _unsuited(self, refusal: reasons.UntoleratedTaint | reasons.LabelsConflict | reasons.TopologyMismatch) -> str:
         match refusal:
@@ -176,13 +179,15 @@ class Speaker:
         shape = f"{pods} with {each}{' each' if reason.count > 1 else ''}" if each else pods
         shape += f", together in one {reason.level}" if reason.level else ""
         shape += f" ({reason.pod_set})" if len(self.spec.pod_sets) > 1 else ""
-        say = (lambda held: words.amount(held, keys.GPU)) if reason.request.get(keys.GPU) else None
-        details = [*self._room(reason), *self._ruled_out(reason), *self._holders(reason.holders, say)]
+        details = [*self._room(reason), *self._ruled_out(reason)]
+        if reason.holders:
+            counted = keys.GPU if reason.request.get(keys.GPU) else None
+            details.append(f"In use by {self._holders(reason.holders, counted)}.")
         details += [f"GPU {gpu} on {node} is unavailable: {why}." for node, gpu, why in reason.unavailable_devices]
         return Account(f"Waiting for room on the nodes: it needs {shape}.", tuple(details))
 
     def _room(self, reason: reasons.NoNodes) -> Iterator[str]:
-        matching = reason.nodes - reason.unschedulable - reason.mismatched - reason.tainted
+        matching = _usable_nodes(reason)
         if not matching:
             return
         short = _short_resources(reason)
@@ -195,7 +200,9 @@ class Speaker:
             else:
                 most = words.figure(reason.largest.get(resource, 0), resource)
                 yield f"The free room is fragmented: {words.amount(free, resource)} in all, at most {most} on one node."
-        if not short:
+        if not short and not reason.fragmented:
+            yield "The nodes run as many pods as they allow."
+        elif not short:
             where = f"in the best {reason.level}" if reason.level else "on any set of nodes"
             yield f"The free room is fragmented: {reason.fit} of its {words.count(reason.count, 'pod')} fit {where}."
 
@@ -209,7 +216,7 @@ class Speaker:
             yield "There are no nodes."
         elif any(causes.values()):
             parts = words.listed(f"{number} {cause}" for cause, number in causes.items() if number)
-            yield f"Ruled out, of {words.count(reason.nodes, 'node')}: {parts}."
+            yield f"{'Some nodes are ruled out' if _usable_nodes(reason) else 'No node suits it'}: {parts}."
 
     def _cap(self, reason: reasons.CapReached) -> Account:
         user = self.spec.user or "its owner"
@@ -260,26 +267,30 @@ class Speaker:
 
     def refusal(self, reason: Reason) -> str:
         """Why it could not start even if nothing else ran, and what to do."""
-        account = self.account(reason)
         if not isinstance(reason, reasons.NoNodes):
+            account = self.account(reason)
             return " ".join(filter(None, (account.summary, *account.details, account.fix)))
-        lines = [*self._too_large(reason), *self._ruled_out(reason)]
-        matching = reason.nodes - reason.unschedulable - reason.mismatched - reason.tainted
-        fix = "Ask for less, or add nodes." if matching or not reason.nodes else "Change its selector or tolerations."
-        return " ".join((*lines[0 if matching else 1 :], fix))
+        if _usable_nodes(reason):
+            return " ".join((_too_large(reason), *self._ruled_out(reason), "Ask for less, or add nodes."))
+        fix = "Change its node selector, affinity or tolerations." if reason.nodes else "Add one first."
+        return " ".join((*self._ruled_out(reason), fix))
 
-    def _too_large(self, reason: reasons.NoNodes) -> Iterator[str]:
-        for resource in _short_resources(reason):
-            each, most = reason.request[resource], reason.largest.get(resource, 0)
-            if each > most:
-                largest = f"the largest node has {words.figure(most, resource)}" if most else "no node has any"
-                yield f"Each pod needs {words.amount(each, resource)}, but {largest}."
-            else:
-                need, free = words.amount(each * reason.count, resource), words.figure(reason.free[resource], resource)
-                yield f"It needs {need}, but the nodes have {free} in all."
-            return
+
+def _too_large(reason: reasons.NoNodes) -> str:
+    resource = next(iter(_short_resources(reason)), None)
+    if resource is None:
         where = f"the largest {reason.level} has" if reason.level else "the nodes have"
-        yield f"It needs room for {words.count(reason.count, 'pod')}, but {where} room for {reason.fit}."
+        return f"It needs room for {words.count(reason.count, 'pod')}, but {where} room for {reason.fit}."
+    each, most = reason.request[resource], reason.largest.get(resource, 0)
+    if each > most:
+        largest = f"the largest node has {words.figure(most, resource)}" if most else "no node has any"
+        return f"Each pod needs {words.amount(each, resource)}, but {largest}."
+    need, free = words.amount(each * reason.count, resource), words.figure(reason.free[resource], resource)
+    return f"It needs {need}, but the nodes have {free} in all."
+
+
+def _usable_nodes(reason: reasons.NoNodes) -> int:
+    return reason.nodes - reason.unschedulable - reason.mismatched - reason.tainted
 
 
 def _short_resources(reason: reasons.NoNodes) -> list[str]:
