@@ -23,7 +23,10 @@ def passes(preemptor: Preemptor) -> Iterator[Pass]:
         and all(queue.unused(cell) + preemptor.own_victims(cell) >= v for cell, v in preemptor.usage.items())
     ):
         nominal = ClassicPass(preemptor, may_borrow=False)
-        order.insert(0 if never_borrows and next(borrowing.first_tier(), None) is None else 1, nominal)
+        if next(nominal.first_tier(), None):
+            order.append(nominal)
+        elif next(nominal.second_tier(), None) or any(v.queue is not queue for v in preemptor.promised()):
+            order.insert(0 if never_borrows else 1, nominal)
     return (each for each in order if preemptor.could_free_enough(max(each.first_reach, each.second_reach)))
 
 
@@ -32,7 +35,7 @@ class ClassicPass:
         self.preemptor = preemptor
         self.queue = queue = preemptor.queue
         self.may_borrow = may_borrow
-        self.cover = queue.cover(preemptor.usage)
+        self.cover = preemptor.cover(preemptor.usage)
         """The preemptor is within its rights against all queues outside this account."""
         policy, priority = queue.spec.preemption, preemptor.spec.priority
         full = reach(policy.reclaim, priority) if queue.parent else NOBODY
@@ -54,6 +57,8 @@ class ClassicPass:
         return self.cover is not None and self.cover not in other.path
 
     def _tier(self, bound: int, *, outside: bool) -> Iterator[Workload]:
+        if bound == NOBODY:
+            return iter(())
         cells = self.preemptor.cells
 
         def wanted(other: ClusterQueue) -> bool:
@@ -68,13 +73,14 @@ class ClassicPass:
     def first_tier(self) -> Iterator[Workload]:
         return self._tier(self.first_reach, outside=True)
 
+    def second_tier(self) -> Iterator[Workload]:
+        return self._tier(self.second_reach, outside=False)
+
     def candidates(self) -> Iterator[Workload]:
         if self.queue.tree.promised:
             yield from sorted(self.preemptor.promised(), key=lambda victim: victim.queue is self.queue)
-        if self.first_reach != NOBODY:
-            yield from self.first_tier()
-        if self.second_reach != NOBODY:
-            yield from self._tier(self.second_reach, outside=False)
+        yield from self.first_tier()
+        yield from self.second_tier()
         yield from self.preemptor.running_in(self.queue)
 
     def rule(self, victim: Workload) -> Rule | None:

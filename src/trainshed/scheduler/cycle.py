@@ -123,7 +123,7 @@ class Cycle:
             return head.planner.replace(plan)
         # Reserved quota is not borrowed, so it must not make anyone a candidate.
         self._charge_reserved(-1)
-        again = Planner(self.state, head.workload, head.shape.demand).again(head.assignment)
+        again = head.planner.again(head.assignment)
         self._charge_reserved(1)
         return again if isinstance(again, Plan) and _fits(head, again) else None
 

@@ -35,7 +35,7 @@ class FairPass:
         self.preemptor = preemptor
         self.queue = queue = preemptor.queue
         self.strategies = strategies
-        self.reclaims = queue.within({cell: preemptor.usage[cell] for cell in preemptor.cells})
+        self.reclaims = preemptor.cover({cell: preemptor.usage[cell] for cell in preemptor.cells}) is queue
         """Within its own quota, it takes from borrowers whatever the shares."""
         self.targets = [queue]
         if queue.spec.preemption.reclaim is not Preempt.NEVER:
@@ -141,19 +141,8 @@ class FairPass:
         return victim.phase is not Phase.PROMISED, victim.queue is self.queue, victim.victim_rank()
 
     def objection(self, victims: Sequence[Workload]) -> Workload | None:
-        """Kueue checks shares on the way only, with victims gone that it later spares, and so can loop."""
-        if self.reclaims:
-            return None
-        if objection := next(filter(self._could_strike_back, reversed(victims)), None):
-            return objection
-        for victim in victims:
-            victim.queue.charge(victim.usage, 1)
-        # Nearest first, because those lower the share that the preemptor is judged by further out.
-        for victim in sorted(victims, key=lambda victim: len(self.queue.below(victim.queue))):
-            if objection is None and not self._rule(victim, self.strategies):
-                objection = victim
-            victim.queue.charge(victim.usage, -1)
-        return objection
+        """One that could then preempt the preemptor in turn. Kueue checks shares only along the way, and so loops."""
+        return None if self.reclaims else next(filter(self._could_strike_back, reversed(victims)), None)
 
     def _could_strike_back(self, victim: Workload) -> bool:
         theirs = victim.queue

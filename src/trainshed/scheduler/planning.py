@@ -44,7 +44,10 @@ class Planner:
         self.demand = demand
         self.queue = demand.queue
         self.now = state.now if now is None else now
-        self.may_preempt = self.now >= self.queue.preempts_from(self.spec)
+        # A gang of its own queue that is stopping, and will be ahead of it in line, has the first say.
+        self.may_preempt = self.now >= self.queue.preempts_from(self.spec) and not any(
+            other.queue is self.queue and other.rank < workload.rank for other in self.queue.tree.evicting
+        )
         self.search = Search(state.settings)
         self._searched: dict[tuple[Cell, int], Victims | None] = {}
 
@@ -132,6 +135,7 @@ class Planner:
 
     def again(self, assignment: Assignment) -> Plan | Refusal:
         """Plan in the same flavors, now that other heads have had their turn."""
+        self._searched.clear()
         assignment.short = [cell for cell, amount in assignment.usage.items() if not self._fits_now(cell, amount)]
         return self.complete(assignment)
 

@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from trainshed.scheduler.effects import Rule
 from trainshed.scheduler.queues import ANYBODY, NOBODY, ClusterQueue
-from trainshed.scheduler.quota import Usage
+from trainshed.scheduler.quota import PRESENT, Account, Usage
 from trainshed.scheduler.specs import Cell, Preempt, PreemptionPolicy, WorkloadSpec
 from trainshed.scheduler.workloads import Phase, Workload
 
@@ -72,6 +72,14 @@ class Preemptor(Struct):
             return self.short
         shared = [cell for cell in self.usage if cell in victim.usage]
         return shared if victim.usage.keys().isdisjoint(self.short) else [*shared, *self.short]
+
+    def cover(self, usage: Usage) -> Account | None:
+        """Gangs that are stopping still count against its rights, as in Kueue: they may come back ahead of it."""
+        planned = self.queue.cover(usage)
+        if planned is None or not self.queue.tree.evicting:
+            return planned
+        present = self.queue.cover(usage, PRESENT)
+        return present and max(planned, present, key=self.queue.path.index)
 
     def running_in(self, queue: ClusterQueue) -> Iterator[Workload]:
         """A queue's candidates, in victim order."""

@@ -101,13 +101,13 @@ class Account:
             self._ceilings[cell] = min(most, self.limit.get(cell, most))
         return self._ceilings[cell]
 
-    def unused(self, cell: Cell) -> int:
+    def unused(self, cell: Cell, book: int = PLANNED) -> int:
         """Of its quota; negative while it borrows."""
-        return self.quota.get(cell, 0) - self.used.get(cell, 0)
+        return self.quota.get(cell, 0) - self.books[book].get(cell, 0)
 
-    def within(self, usage: Usage) -> bool:
+    def within(self, usage: Usage, book: int = PLANNED) -> bool:
         """Whether it could take this on without borrowing."""
-        return all(amount <= self.unused(cell) for cell, amount in usage.items())
+        return all(amount <= self.unused(cell, book) for cell, amount in usage.items())
 
     def over(self, cells: Iterable[Cell]) -> bool:
         used, quota = self.used, self.quota
@@ -117,14 +117,14 @@ class Account:
     def borrowing(self) -> bool:
         return self.over(self.used)
 
-    def cover(self, usage: Usage) -> Account | None:
+    def cover(self, usage: Usage, book: int = PLANNED) -> Account | None:
         """The lowest account, from this one up, that could take the request on without borrowing."""
         for account in self.path:
-            if account.within(usage):
+            if account.within(usage, book):
                 return account
             if account.kept:
                 usage = {
-                    cell: amount - max(0, account.kept.get(cell, 0) - account.used.get(cell, 0))
+                    cell: amount - max(0, account.kept.get(cell, 0) - account.books[book].get(cell, 0))
                     for cell, amount in usage.items()
                 }
         return None
