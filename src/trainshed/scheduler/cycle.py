@@ -152,6 +152,7 @@ class Cycle:
     def _refuse(self, head: Head, refusal: Refusal) -> None:
         shape, tree = head.shape, head.queue.tree
         resume = head.assignment.resume
+        shape.lacks = shape.lacks | head.planner.lacks if shape.resume else head.planner.lacks
         if shape.resume and shape.tries < 0:
             # It was skipped, not refused, in the flavors that this scan left out.
             shape.resume, shape.tries = None, 0
@@ -160,7 +161,7 @@ class Cycle:
         else:
             # A scan that began in the middle has seen too few flavors to say why the workload waits.
             whole = head.planner.attempt() if shape.resume else refusal
-            self._park(head, whole.wait if isinstance(whole, Refusal) else refusal.wait)
+            self._park(head, (whole if isinstance(whole, Refusal) else refusal).decisive.wait)
             return
         self.unsettled.setdefault(tree, []).append(head)
 

@@ -222,7 +222,7 @@ def _remedies(planner: Planner, outcome: Plan | Refusal, blocker: Workload | Non
     peaceful = Planner(state, workload, demand)
     peaceful.may_preempt = False
     index = max(range(len(demand.counts)), key=demand.counts.__getitem__)
-    if plan := peaceful.largest(index, 1):
+    if demand.counts[index] > 1 and isinstance(plan := peaceful.largest(index, 1), Plan):
         yield Shrink(demand.pod_sets[index].name, plan.assignment.demand.counts[index])
     if outcome.wait in (Wait.QUOTA, Wait.EXCEEDS_MAX_QUOTA):
         yield from _more_quota(planner)

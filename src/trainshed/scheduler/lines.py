@@ -25,10 +25,11 @@ class Shape:
         "behind",
         "demand",
         "key",
+        "kind",
+        "lacks",
         "listed",
         "members",
         "parked",
-        "pods",
         "queue",
         "rank",
         "resume",
@@ -42,8 +43,8 @@ class Shape:
 
     def __init__(self, key: Hashable, pods: bytes, queue: ClusterQueue, demand: Demand) -> None:
         self.key = key
-        self.pods = pods
-        """Equal for equal pod sets, in any queue."""
+        self.kind = pods + queue.kin.encode()
+        """Equal for equal pod sets in like queues."""
         self.queue = queue
         self.demand = demand
         self.members: list[Workload] = []
@@ -53,6 +54,8 @@ class Shape:
         self.standing = False
         """The head of a StrictFIFO queue that takes part in its tree's cycles although it is parked."""
         self.wait: Wait | None = None
+        self.lacks: set[Wait] = set()
+        """All that stopped it in one flavor or at one count, where `wait` is only what it is told."""
         self.behind: Workload | None = None
         """Who keeps it from quota that is free."""
         self.resume: Resume | None = None

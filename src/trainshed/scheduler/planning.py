@@ -34,6 +34,12 @@ class Refusal(Struct):
     wait: Wait
     unplaced: Unplaced | None = None
     cap: CapReached | None = None
+    least: Refusal | None = None
+    """At its smallest count, if it allows partial admission. That is the one that says what it waits for."""
+
+    @property
+    def decisive(self) -> Refusal:
+        return self.least or self
 
 
 class Planner:
@@ -48,6 +54,8 @@ class Planner:
         self.may_preempt = self.now >= self.queue.preempts_from(self.spec) and not any(
             other.queue is self.queue and other.rank < workload.rank for other in self.queue.tree.evicting
         )
+        self.lacks: set[Wait] = set()
+        """Every kind of shortage that its attempts have met."""
         self.search = Search(state.settings)
         self._searched: dict[tuple[Cell, int], Victims | None] = {}
 
@@ -58,7 +66,7 @@ class Planner:
             if isinstance(outcome, Plan) or not outcome.assignment.resume:
                 break
             outcome = self.attempt(outcome.assignment.resume)
-        return outcome if isinstance(outcome, Plan) else first
+        return outcome if isinstance(outcome, Plan) or isinstance(first, Plan) else first.decisive
 
     def attempt(self, resume: Resume | None = None) -> Plan | Refusal:
         """Try the full count, with preemption, and then the largest count that partial admission allows."""
@@ -67,29 +75,31 @@ class Planner:
             return full
         for index, (pod_set, count) in enumerate(zip(self.spec.pod_sets, self.demand.counts, strict=True)):
             if pod_set.min_count is not None and pod_set.min_count < count:
-                return self.largest(index, pod_set.min_count, resume) or full
+                best = self.largest(index, pod_set.min_count, resume)
+                if isinstance(best, Plan):
+                    return best
+                full.least = best
         return full
 
-    def largest(self, index: int, least: int, resume: Resume | None = None) -> Plan | None:
-        """The plan for the most pods of one pod set, by binary search."""
+    def largest(self, index: int, least: int, resume: Resume | None = None) -> Plan | Refusal:
+        """The plan for the most pods of one pod set, by binary search; or else why even `least` is refused."""
         counts = self.demand.counts
-        plans: dict[int, Plan] = {}
+        outcomes: dict[int, Plan | Refusal] = {}
 
         def works(count: int) -> bool:
             fewer = (*counts[:index], count, *counts[index + 1 :])
-            outcome = self.at(Demand(self.spec, fewer, self.queue, self.state.catalog), resume)
-            if isinstance(outcome, Plan):
-                plans[count] = outcome
-            return count in plans
+            outcomes[count] = self.at(Demand(self.spec, fewer, self.queue, self.state.catalog), resume)
+            return isinstance(outcomes[count], Plan)
 
-        bisect_left(range(counts[index], least - 1, -1), True, key=works)
-        return plans[max(plans)] if plans else None
+        fewer_by = bisect_left(range(counts[index], least - 1, -1), True, key=works)
+        return outcomes[max(least, counts[index] - fewer_by)]
 
     def at(self, demand: Demand, resume: Resume | None = None) -> Plan | Refusal:
-        """Plan for exactly these counts. Where the nodes of one flavor fail, the other flavors get their turn."""
+        """Plan for exactly these counts. If a gang that needs nodes fails in one flavor, the others get their turn."""
         if demand.uncovered:
             return Refusal(Assignment(demand), Wait.NO_MATCHING_FLAVOR)
         if cap := self._cap(demand):
+            self.lacks.add(Wait.CAP)
             return Refusal(Assignment(demand), Wait.CAP, cap=cap)
 
         def has_nodes(slot: Slot, flavor: FlavorSpec) -> bool:
@@ -98,7 +108,9 @@ class Planner:
 
         banned: set[tuple[int, int]] = set()
         first = outcome = self.complete(assign(demand, self._mark, has_nodes, resume, banned))
-        while isinstance(outcome, Refusal) and outcome.unplaced and (ban := _next_ban(outcome, banned)):
+        while (
+            isinstance(outcome, Refusal) and (outcome.unplaced or demand.placed) and (ban := _next_ban(outcome, banned))
+        ):
             banned.add(ban)
             outcome = self.complete(assign(demand, self._mark, has_nodes, resume, banned))
         if isinstance(outcome, Plan):
@@ -118,6 +130,7 @@ class Planner:
             if not isinstance(found, Unplaced):
                 return Plan(assignment, asks, found)
             unplaced = found
+            self.lacks.add(Wait.NODES)
         preemptor = self._preemptor(assignment.usage, assignment.short)
         victims = self._for_quota(preemptor)
         if victims is None:
@@ -126,6 +139,7 @@ class Planner:
         if asks:
             placed = self.search.for_nodes(preemptor, victims, asks, self.state.nodes.planned, self.may_preempt)
             if placed is None:
+                self.lacks.add(Wait.NODES)
                 found = unplaced or place(asks, {}, self.state.settings.fit)
                 return Refusal(assignment, Wait.NODES, found if isinstance(found, Unplaced) else Unplaced(asks[0], {}))
             victims, seats = placed
@@ -171,7 +185,10 @@ class Planner:
         queue = self.queue
         if self._fits_now(cell, amount):
             return Grade.FIT, queue.distance(cell, amount)
-        if amount > queue.ceiling(cell) or not self._may_search(cell, amount):
+        if amount > queue.ceiling(cell):
+            return Grade.NO_FIT, 0
+        self.lacks.add(Wait.QUOTA)
+        if not self._may_search(cell, amount):
             return Grade.NO_FIT, 0
         victims = self._for_quota(self._preemptor({cell: amount}, [cell]))
         if victims is None or not (victims.rules or self._has_claim({cell: amount})):
@@ -270,11 +287,10 @@ class Planner:
 
 
 def _next_ban(refusal: Refusal, banned: set[tuple[int, int]]) -> tuple[int, int] | None:
-    """A flavor of the pod set that found no nodes, if another could take its place."""
-    assert refusal.unplaced
+    """A flavor that may be to blame, if another could take its place."""
     assignment = refusal.assignment
-    for number, (slot, chosen) in enumerate(zip(assignment.demand.slots, assignment.options, strict=True)):
+    for number, (slot, chosen) in enumerate(zip(assignment.demand.slots, assignment.options, strict=False)):
         others = (o for o in slot.options if o is not chosen and not o.refusal and (number, o.position) not in banned)
-        if refusal.unplaced.ask.index in slot.pod_sets and any(others):
+        if (not refusal.unplaced or refusal.unplaced.ask.index in slot.pod_sets) and any(others):
             return number, chosen.position
     return None

@@ -95,7 +95,6 @@ class Tree:
 
     def __init__(self, root: Account) -> None:
         self.root = root
-        self.cohorts: list[Account] = []
         self.ready: dict[ClusterQueue, None] = {}
         """Queues that may have a head to try."""
         self.parked: dict[Shape, None] = {}
@@ -126,6 +125,11 @@ class Tree:
                 for entry in entries:
                     self.borrowed.add(*entry)
         self.stale.clear()
+
+    def borrows(self, queue: ClusterQueue) -> bool:
+        if self.stale:
+            self.index_borrowers()
+        return queue in self._indexed
 
     def borrowers(self) -> list[ClusterQueue]:
         return list(self._indexed)
