@@ -8,6 +8,7 @@ demo: .venv/examples.stamp
 
 test: lint
 	scripts/install-kubectl
+	scripts/install-mpi
 	$(BIN)/pytest -n 3 --dist loadfile
 
 lint: .venv/test.stamp

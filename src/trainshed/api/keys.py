@@ -56,6 +56,9 @@ DEVICES = "trainshed.dev/devices"
 UNAVAILABLE_DEVICES = "trainshed.dev/unavailable-devices"
 """On a Node, JSON: for each GPU that may not be handed out, why not."""
 
+RSH = "TRAINSHED_RSH"
+"""A variable that marks the container in which the embedded node runs what `trainshed-rsh` sends to the pod."""
+
 RETAIN = "trainshed.dev/retain"
 """On a job's companion: it outlives the job, so it gets no owner reference."""
 NUM_PROC_PER_NODE = "trainshed.dev/num-proc-per-node"

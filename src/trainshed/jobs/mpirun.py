@@ -5,6 +5,7 @@ from base64 import b64encode
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from trainshed.api import keys
 from trainshed.api.kinds import CONFIG_MAP, SECRET
 from trainshed.api.objects import Json, dig
 from trainshed.jobs.containers import edit_containers, with_default_env, with_env, with_volume
@@ -60,6 +61,7 @@ class Mpi(Policy):
             spec = with_default_env(with_volume(spec, volume, _FOLDER, container), self._variables(roster), container)
         if not roster.is_local:
             return with_volume(spec, self._key_volume(spec), self.ssh_path, container)
+        spec = with_env(spec, {keys.RSH: "true"}, container)
         if member.role.name != LAUNCHER:
             return edit_containers(spec, _without_sshd, container)
         # Open MPI avoids the loopback interface unless told, and fails if told both what to use and what to avoid.

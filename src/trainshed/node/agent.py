@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 
 from trainshed.api import keys
-from trainshed.api.kinds import NODE, POD
+from trainshed.api.kinds import NODE, POD, VOLUME_CLAIM
 from trainshed.api.objects import (
     Json,
     annotations_of,
@@ -31,6 +31,7 @@ from trainshed.cluster.interface import Change
 from trainshed.cluster.store import Store
 from trainshed.files import replace_file, socket_address
 from trainshed.node import gpus
+from trainshed.node.claims import Unclaimed
 from trainshed.node.environment import CannotStart
 from trainshed.node.folders import Folders
 from trainshed.node.launcher import Launcher
@@ -63,6 +64,7 @@ class Agent:
         """`credentials` gives the files with which a pod's job reports to the server."""
         self._store, self._folders, self._planner, self._credentials = store, folders, planner, credentials
         self._live: dict[str, _Live] = {}
+        self._unclaimed = Unclaimed(store, folders)
         self._tasks = asyncio.TaskGroup()
 
     async def run(self) -> None:
@@ -75,6 +77,8 @@ class Agent:
                     if folder.name not in known:
                         self._tasks.create_task(self._discard(folder))
                 self._store.subscribe(POD, self._on_pod)
+                self._store.subscribe(VOLUME_CLAIM, self._on_claim)
+                self._discard_unclaimed()
                 while self._publish_claims():
                     await asyncio.sleep(CLAIM_POLL)
                 await asyncio.Future()
@@ -112,6 +116,15 @@ class Agent:
             live = self._live[uid_of(pod)] = _Live(pod)
             self._tasks.create_task(self._see_through(live))
 
+    def _on_claim(self, change: Change) -> None:
+        if change.deleted:
+            self._unclaimed.add(change.obj)
+            self._discard_unclaimed()
+
+    def _discard_unclaimed(self) -> None:
+        for folder in self._unclaimed.take(live.pod for live in self._live.values()):
+            self._tasks.create_task(self._discard(folder))
+
     async def _discard(self, folder: Path) -> None:
         await self._store.durable()
         await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
@@ -123,6 +136,10 @@ class Agent:
             log.exception("could not run pod %s", name_of(live.pod))
             report = await self._clear_up(live.pod, Report(reason="StartError", message=str(error)))
         del self._live[uid_of(live.pod)]
+        if (scratch := self._folders.scratch(live.pod)).exists():
+            self._folders.host(live.pod, live.pod["spec"].get("hostname", "")).unlink(missing_ok=True)
+            self._tasks.create_task(self._discard(scratch))
+            self._discard_unclaimed()
         await self._write_status(live.pod, report)
 
     async def _outcome(self, live: _Live) -> Report:
@@ -159,7 +176,7 @@ class Agent:
             if _stop_grace(live.pod) is not None:
                 raise _NotStarted("Stopped", "stopped before it started")
             try:
-                plan = self._planner.plan(live.pod)
+                plan = await self._planner.plan(live.pod)
             except CannotStart as error:
                 raise _NotStarted("StartError", str(error)) from error
             self._folders.work(live.pod).mkdir(parents=True, exist_ok=True)

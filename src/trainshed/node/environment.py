@@ -1,6 +1,7 @@
 """A container's variables and command, worked out as a kubelet would."""
 
 import base64
+import json
 import math
 import os
 import re
@@ -21,6 +22,10 @@ class CannotStart(Exception):
     """The pod needs something that is not there."""
 
 
+def missing(kind: Kind, name: str, pod: Json) -> CannotStart:
+    return CannotStart(f'{kind.name} "{name}" does not exist in namespace {namespace_of(pod)}; create it first')
+
+
 def expand(text: str, variables: Mapping[str, str]) -> str:
     """`$(NAME)` becomes the variable and `$$` becomes `$`. A reference to no variable stays as it is."""
     return _REFERENCE.sub(lambda m: "$" if m[1] is None else variables.get(m[1], m[0]), text)
@@ -35,7 +40,7 @@ def declared_variables(cluster: Cluster, pod: Json, container: Json) -> dict[str
                 variables |= {source.get("prefix", "") + key: os.fsdecode(value) for key, value in values.items()}
     for entry in container.get("env") or ():
         if source := entry.get("valueFrom"):
-            value = _value_from(cluster, pod, container, source)
+            value = value_from(cluster, pod, container, source)
         else:
             value = expand(entry.get("value") or "", variables)
         if value is not None:
@@ -49,7 +54,7 @@ def contents(cluster: Cluster, kind: Kind, pod: Json, name: str, *, optional: bo
     if obj is None:
         if optional:
             return {}
-        raise CannotStart(f'{kind.name} "{name}" does not exist in namespace {namespace_of(pod)}')
+        raise missing(kind, name, pod)
     text, encoded = (obj.get("data"), obj.get("binaryData")) if kind is CONFIG_MAP else (None, obj.get("data"))
     decoded = {key: base64.b64decode(value) for key, value in (encoded or {}).items()}
     return decoded | {key: value.encode() for key, value in (text or {}).items()}
@@ -58,12 +63,15 @@ def contents(cluster: Cluster, kind: Kind, pod: Json, name: str, *, optional: bo
 def field_value(pod: Json, path: str) -> str:
     if subscript := _SUBSCRIPT.fullmatch(path):
         return str(dig(pod, "metadata", subscript[1], subscript[2], default=""))
+    if path in ("metadata.labels", "metadata.annotations"):
+        pairs = sorted(dig(pod, *path.split("."), default={}).items())
+        return "\n".join(f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in pairs)
     if path in ("status.podIP", "status.podIPs", "status.hostIP", "status.hostIPs"):
         return LOOPBACK
     return str(dig(pod, *path.split("."), default=""))
 
 
-def _value_from(cluster: Cluster, pod: Json, container: Json, source: Json) -> str | None:
+def value_from(cluster: Cluster, pod: Json, container: Json, source: Json) -> str | None:
     if reference := source.get("fieldRef"):
         return field_value(pod, reference["fieldPath"])
     if reference := source.get("resourceFieldRef"):

@@ -25,6 +25,25 @@ class Folders:
         """What `trainshed.training` reads: the notice, and where and how to report."""
         return self.pod(pod) / "control"
 
+    def scratch(self, pod: Json) -> Path:
+        """What a pod needs only while it runs: its volumes and its Python."""
+        return self.pod(pod) / "scratch"
+
+    def volumes(self, pod: Json) -> Path:
+        return self.scratch(pod) / "volumes"
+
+    @property
+    def claims(self) -> Path:
+        return self.home / "claims"
+
+    def claim(self, claim: Json) -> Path:
+        return self.claims / uid_of(claim)
+
+    def host(self, pod: Json, hostname: str) -> Path:
+        """The link by which `trainshed-rsh` finds the pod of that name in this pod's attempt."""
+        labels = labels_of(pod)
+        return self.home / "hosts" / f"{labels.get(keys.JOB_UID)}-{labels.get(keys.ATTEMPT)}-{hostname}"
+
     def checkpoints(self, namespace: str, job_name: str, job_uid: str) -> Path:
         return self.home / "checkpoints" / namespace / f"{job_name}-{job_uid[-8:]}"
 

@@ -7,17 +7,13 @@ import pickle
 import signal
 import socket
 import subprocess
-import sys
 import traceback
-from pathlib import Path
 
-from trainshed.node.plan import Plan
+from trainshed.node.plan import Plan, bare_program
 from trainshed.node.supervisor import Supervisor
 
 MOST_DESCRIPTORS = 253
 """What Linux passes in one message."""
-
-_BOOT = "import sys; sys.path.append(sys.argv[1]); from trainshed.node.launcher import serve; serve()"
 
 
 class Launcher:
@@ -30,7 +26,7 @@ class Launcher:
         self._channel, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-I", "-S", "-c", _BOOT, str(Path(__file__).parents[2])],
+                bare_program("launcher"),
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 cwd="/",
@@ -53,7 +49,7 @@ class Launcher:
         self._process.wait()
 
 
-def serve() -> None:
+def main() -> None:
     # Jobs would inherit what the server's own starter ignored, such as SIGINT under a shell's `&`.
     for signum in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM):
         signal.signal(signum, signal.SIG_DFL)

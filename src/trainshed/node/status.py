@@ -17,7 +17,8 @@ def pod_status(pod: Json, report: Report) -> Json:
         phase = "Running" if all(runs) else "Pending"
     started = min((run.started for run in report.runs.values()), default=None)
     status: Json = {"phase": phase, "hostIP": LOOPBACK, "podIP": LOOPBACK}
-    status["conditions"] = [{"type": "Ready", "status": str(phase == "Running")}]
+    ready = phase == "Running" and all(run.ready for run in report.runs.values())
+    status["conditions"] = [{"type": "Ready", "status": str(ready)}]
     if started is not None:
         status["startTime"] = timestamp(started)
     if report.reason and report.done:
@@ -37,7 +38,8 @@ def _container_status(container: Json, run: Run | None, pod_is_done: bool) -> Js
     else:
         state = {"waiting": {"reason": "ContainerStatusUnknown" if pod_is_done else "PodInitializing"}}
     identity = {"name": container["name"], "image": container.get("image", ""), "imageID": ""}
-    return identity | {"ready": "running" in state, "started": "running" in state, "restartCount": 0, "state": state}
+    ready = run is not None and run.ready and "running" in state
+    return identity | {"ready": ready, "started": "running" in state, "restartCount": 0, "state": state}
 
 
 def _terminated(run: Run, finished: float) -> Json:

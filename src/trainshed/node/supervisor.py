@@ -8,6 +8,7 @@ Over that socket the server sends a line with a grace period to stop the pod, an
 
 import math
 import os
+import select
 import selectors
 import signal
 import socket
@@ -16,11 +17,16 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
+from trainshed.node import rsh
+from trainshed.node.health import Health
 from trainshed.node.logfile import LogWriter, log_folder
 from trainshed.node.plan import Container, Plan, Report, Run
 from trainshed.node.processes import Process, Tree, adopt_orphans
+from trainshed.node.spawn import Streams, explain, spawn
 
 LEFTOVER_GRACE = 2.0
 """Seconds between SIGTERM and SIGKILL for what a pod leaves behind when it ends by itself."""
@@ -28,12 +34,24 @@ SWEEP_INTERVAL = 0.05
 SHELLS = frozenset({"sh", "ash", "dash", "bash", "ksh", "zsh"})
 
 
+class _Running(NamedTuple):
+    container: Container
+    pid: int
+    health: Health
+
+    @property
+    def holds_back(self) -> bool:
+        """Whether the next container has to wait."""
+        return self.container.stage == "init" or (self.container.stage == "sidecar" and not self.health.started)
+
+
 class Supervisor:
     def __init__(self, plan: Plan, listener: socket.socket, claims: list[int]) -> None:
         self._plan, self._listener, self._claims = plan, listener, claims
         self._report = Report()
         self._waiting = deque(plan.containers)
-        self._running: dict[int, tuple[Container, subprocess.Popen[bytes]]] = {}
+        self._running: list[_Running] = []
+        self._children: dict[int, tuple[subprocess.Popen[bytes], Callable[[int], None]]] = {}
         self._selector = selectors.DefaultSelector()
         self._outputs: dict[int, LogWriter] = {}
         self._servers: list[socket.socket] = []
@@ -47,18 +65,22 @@ class Supervisor:
         self._listen()
         # The report must exist before any process does: its absence tells a later server that nothing ever ran.
         self._report.save(self._plan.folder)
+        self._lay_out()
         while True:
             self._reap()
             if time.monotonic() >= self._deadline:
                 self._stop("DeadlineExceeded", self._plan.grace)
             self._start_next()
+            for running in () if self._ending else self._running:
+                self._probe(running)
             if self._ending:
                 if not self._reap():
                     break
                 self._sweep()
             if self._changed:
                 self._publish()
-            timeout = SWEEP_INTERVAL if self._ending else min(self._deadline - time.monotonic(), 3600)
+            due = min([self._deadline, *(running.health.due for running in self._running if running.health.probe)])
+            timeout = SWEEP_INTERVAL if self._ending else min(due - time.monotonic(), 3600)
             for key, _ in self._selector.select(timeout):
                 key.data()
         self._finish()
@@ -114,14 +136,22 @@ class Supervisor:
             os.close(pipe)
         return bool(data)
 
+    def _lay_out(self) -> None:
+        umask = os.umask(self._plan.umask)
+        try:
+            for path, entry in self._plan.entries.items():
+                path.parent.mkdir(parents=True, exist_ok=True)
+                entry.make(path)
+        except OSError as error:
+            self._stop("StartError", 0, f"cannot make {error.filename}: {error.strerror}")
+        os.umask(umask)
+
     def _start_next(self) -> None:
-        while self._waiting and not self._ending and not self._runs("init"):
+        while self._waiting and not self._ending and not any(running.holds_back for running in self._running):
             self._start(self._waiting.popleft())
 
-    def _runs(self, stage: str) -> bool:
-        return any(container.stage == stage for container, _ in self._running.values())
-
     def _start(self, container: Container) -> None:
+        health = Health(container)
         run = self._report.runs[container.name] = Run(started=time.time())
         self._changed = True
         log = LogWriter(log_folder(self._plan.folder, container.name))
@@ -129,25 +159,77 @@ class Supervisor:
         os.set_blocking(readable, False)
         self._outputs[readable] = log
         self._watch(readable, partial(self._on_output, readable))
+        streams = Streams(stdout=writable, stderr=writable)
+        pid = self._spawn(container, container.argv, streams, partial(self._exited, container))
+        os.close(writable)
+        if pid is None:
+            return
+        run.identity, run.ready = process.identity if (process := Process.of(pid)) else "", health.ready
+        self._running.append(running := _Running(container, pid, health))
+        if container.serves_rsh:
+            door = rsh.listen(self._plan.folder)
+            self._watch(door, partial(self._on_caller, door, running))
+
+    def _spawn(
+        self,
+        container: Container,
+        argv: list[str],
+        streams: Streams,
+        on_exit: Callable[[int], None],
+        beside: int | None = None,
+    ) -> int | None:
+        """The process's id. If it cannot be started, its error stream is told why and it counts as having exited."""
         try:
-            child = subprocess.Popen(
-                container.argv,
-                cwd=container.folder,
-                env=container.environment,
-                umask=self._plan.umask,
-                stdin=subprocess.DEVNULL,
-                stdout=writable,
-                stderr=writable,
-                start_new_session=True,
-            )
+            child = spawn(self._plan, container, argv, streams, beside)
         except (OSError, ValueError) as error:
-            log.write(os.fsencode(f"trainshed: {_start_failure(container, error)}\n"))
-            self._exited(container, 127 if isinstance(error, FileNotFoundError) else 126)
+            message, code = explain(container, argv[0], error)
+            with suppress(OSError):
+                os.write(streams.stderr, message[: select.PIPE_BUF])
+            on_exit(code)
+            return None
+        self._children[child.pid] = child, on_exit
+        return child.pid
+
+    def _on_caller(self, door: socket.socket, running: _Running) -> None:
+        caller, _ = door.accept()
+        self._watch(caller, partial(self._on_command, caller, running))
+
+    def _on_command(self, caller: socket.socket, running: _Running) -> None:
+        def answer(code: int) -> None:
+            with caller, suppress(OSError):
+                caller.send(bytes([code]))
+
+        self._selector.unregister(caller)
+        argv, streams = rsh.receive(caller)
+        if len(streams) == len(Streams()) and running in self._running and not self._ending:
+            self._spawn(running.container, argv, Streams(*streams), answer, running.pid)
         else:
-            self._running[child.pid] = container, child
-            run.identity = process.identity if (process := Process.of(child.pid)) else ""
-        finally:
-            os.close(writable)
+            caller.close()
+        for descriptor in streams:
+            os.close(descriptor)
+
+    def _probe(self, running: _Running) -> None:
+        health, probe = running.health, running.health.probe
+        if probe is None or time.monotonic() < health.due:
+            return
+        if health.pid is not None:
+            # The id is still the probe's: it is our child, and has not been reaped.
+            os.killpg(health.pid, signal.SIGKILL)
+            health.due = math.inf
+            return
+        container = running.container if probe.in_container else replace(running.container, mounts=[], folder="/")
+        health.due = time.monotonic() + probe.timeout
+        health.pid = self._spawn(container, probe.argv, Streams(), partial(self._probed, running), running.pid)
+
+    def _probed(self, running: _Running, code: int) -> None:
+        if self._ending or running not in self._running:
+            return
+        name, health = running.container.name, running.health
+        health.record(passed=code == 0)
+        if health.ready != self._report.runs[name].ready:
+            self._report.runs[name].ready, self._changed = health.ready, True
+        if health.has_failed_to_start:
+            self._stop("StartupProbeFailed", self._plan.grace, f"container {name} did not pass its startupProbe")
 
     def _reap(self) -> bool:
         """Collect the children that have ended. Returns whether any are left."""
@@ -158,24 +240,30 @@ class Supervisor:
                 return False
             if pid == 0:
                 return True
-            if pid in self._running:
-                container, child = self._running.pop(pid)
+            if pid in self._children:
+                child, on_exit = self._children.pop(pid)
                 code = child.returncode = os.waitstatus_to_exitcode(status)
-                self._exited(container, code if code >= 0 else 128 - code)
+                on_exit(code if code >= 0 else 128 - code)
 
     def _exited(self, container: Container, code: int) -> None:
         run = self._report.runs[container.name]
         run.finished, run.exit_code = time.time(), code
+        # A sidecar is not started again. Its pod goes on without it, unless it was needed for the others to start.
+        if container.stage == "sidecar" and any(r.container is container and r.holds_back for r in self._running):
+            self._stop("StartupProbeFailed", self._plan.grace, f"sidecar {container.name} exited before it was up")
+        run.ready |= code == 0 or container.stage == "sidecar"
+        self._running = [running for running in self._running if running.container is not container]
         self._changed = True
         failed = code != 0 and container.stage != "sidecar"
-        if not self._ending and (failed or not (self._waiting or self._runs("main"))):
+        has_work = self._waiting or any(running.container.stage == "main" for running in self._running)
+        if not self._ending and (failed or not has_work):
             grace = self._plan.grace if self._running else min(self._plan.grace, LEFTOVER_GRACE)
             self._kill_at = time.monotonic() + grace
 
-    def _stop(self, reason: str, grace: float) -> None:
+    def _stop(self, reason: str, grace: float, message: str = "") -> None:
         self._reap()
         if not self._ending:
-            self._report.reason, self._changed = reason, True
+            self._report.reason, self._report.message, self._changed = reason, message, True
         self._deadline = math.inf
         self._kill_at = min(self._kill_at, time.monotonic() + grace)
 
@@ -214,14 +302,3 @@ class Supervisor:
         while self._changed:
             time.sleep(1)
             self._publish()
-
-
-def _start_failure(container: Container, error: OSError | ValueError) -> str:
-    program = container.argv[0]
-    if not isinstance(error, OSError):
-        return f"cannot run {program}: {error}"
-    if error.filename == container.folder:
-        return f"cannot enter the working folder {container.folder}: {error.strerror}"
-    if isinstance(error, FileNotFoundError) and "/" not in program:
-        return f"{program}: command not found on the job's PATH ({container.environment.get('PATH', '')})"
-    return f"cannot run {program}: {error.strerror}"

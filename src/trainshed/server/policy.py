@@ -13,6 +13,7 @@ from trainshed.api.kinds import (
     NODE,
     POD,
     TRAINING_RUNTIME,
+    VOLUME_CLAIM,
     WORKLOAD,
     Kind,
 )
@@ -65,6 +66,8 @@ class ServerPolicy:
         elif kind in (TRAINING_RUNTIME, CLUSTER_TRAINING_RUNTIME):
             jobs.check_runtime(new)
             notes = support.notes(new)
+        elif kind is VOLUME_CLAIM:
+            notes = support.notes(new)
         elif kind is CLUSTER_QUEUE:
             self._check_guarantee(new)
         elif kind is COHORT:
@@ -81,9 +84,12 @@ class ServerPolicy:
         runtime = find_runtime(self._store, job)
         gang = jobs.describe(with_metadata(job, uid="new"), runtime)
         self._check_queue(user, gang)
+        specs = _pod_specs(gang)
+        if causes := support.refusals(specs):
+            raise Invalid(job["kind"], name_of(job), causes)
         if hopeless := self._feasibility.check(new_workload(self._store, gang, runtime)):
             raise _invalid(job, _size_field(job), hopeless)
-        return [*gang.notes, *support.notes(job), *support.review([role.template for role in gang.roles])]
+        return [*gang.notes, *support.notes(job), *support.review(specs)]
 
     def _check_edited_job(self, job: Json, old: Json) -> list[str]:
         workload = workload_of(self._store, old)
@@ -139,6 +145,13 @@ def _check_bookkeeping(new: Json, old: Json) -> None:
         for key in sorted(before.keys() | after.keys()):
             if key.startswith("trainshed.dev/") and key != keys.OWNER and before.get(key) != after.get(key):
                 raise _invalid(new, f"metadata.{field}[{key}]", "is the server's to write; leave it as it is")
+
+
+def _pod_specs(gang: Gang) -> dict[str, Json]:
+    """One pod of each role as it would run here, by the path of its template's spec."""
+    fields = {role.name: f"{role.template_field}.spec" for role in gang.roles}
+    sample = jobs.Launch(0, dict.fromkeys(fields, 1), ports=lambda _, usual: usual)
+    return {fields[labels_of(pod)[keys.ROLE]]: pod["spec"] for pod in jobs.pods(gang, sample)}
 
 
 def _size_field(job: Json) -> str:
