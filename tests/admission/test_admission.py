@@ -284,3 +284,13 @@ async def test_a_reason_follows_an_edit_that_leaves_its_kind_alone(lab):
     await lab.wait()
 
     assert "never have more than 4 GPUs" in lab.message("a")
+
+
+async def test_conditions_that_another_writer_left_bare_are_understood(lab):
+    await lab.start(flavor(), queue("vision", 4), workload("a", "vision", 4))
+
+    await lab.write_status(with_status(lab.get("a"), conditions=[{"type": "Evicted", "status": "True"}]))
+    assert lab.stopping == {"a"}
+
+    await lab.write_status(with_status(lab.get("a"), admission=None))
+    assert lab.running == {"a"}

@@ -9,7 +9,6 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import NamedTuple, NoReturn
 
-from trainshed.api.errors import ApiError
 from trainshed.api.kinds import BY_NAME, EVENT
 from trainshed.api.objects import Json, dig, name_of, namespace_of, reference_to, seconds_of, timestamp, uid_of
 from trainshed.cluster.interface import Change, Cluster
@@ -80,7 +79,7 @@ class Recorder:
                         await self._wake.wait()
             try:
                 await self._write_batch()
-            except (ApiError, OSError) as error:
+            except Exception as error:  # No event is worth stopping the other controllers for.
                 log.warning("could not write an event: %s", error)
             await asyncio.sleep(max(PAUSE, self._rested_at - self._clock() - BURST / RATE))
 

@@ -45,15 +45,15 @@ class Watchdog:
         elif (deadline := self._deadline(workload)) and deadline[0] > self._clock():
             self._queue.add_after(key, deadline[0] - self._clock())
         elif deadline and (written := await modify(WORKLOAD, workload, self._timed_out, status=True)):
-            eviction = true_condition(written, status.EVICTED) or {}
-            self._recorder.record(written, f"EvictedDueTo{eviction['reason']}", eviction["message"], warning=True)
+            reason, message = status.eviction_reason(written), status.message_of(written, status.EVICTED)
+            self._recorder.record(written, f"EvictedDueTo{reason}", message, warning=True)
 
     def _deadline(self, workload: Json) -> tuple[float, str] | None:
         """By when its pods must be ready, and what it waits for. Our own jobs have their controller for this."""
         if self._pods_ready is None or not workloads.awaits_pods(workload) or status.eviction_reason(workload):
             return None
         admitted, ready = status.since(workload, status.ADMITTED) or 0, condition(workload, status.PODS_READY)
-        if ready is None or ready["reason"] != "WaitForRecovery":
+        if ready is None or ready.get("reason") != "WaitForRecovery":
             return admitted + self._pods_ready.timeout_seconds, "WaitForStart"
         patience = self._pods_ready.recovery_timeout_seconds
         return (

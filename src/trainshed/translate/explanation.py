@@ -7,7 +7,7 @@ from typing import assert_never
 from msgspec import Struct
 
 from trainshed.api import duration, keys
-from trainshed.api.objects import Json, true_condition
+from trainshed.api.objects import Json
 from trainshed.scheduler import effects, reasons
 from trainshed.scheduler.reasons import Wait
 from trainshed.scheduler.reports import Outlook
@@ -38,9 +38,8 @@ def plain(*lines: str) -> Explanation:
 
 def holding(workload: Json, admission: Admission, speaker: Speaker) -> Explanation:
     outlook = Outlook(admission=admission, cluster_queue=admission.cluster_queue)
-    eviction = true_condition(workload, status.EVICTED)
-    if eviction and status.admission_of(workload):
-        summary = f"Stopping. {eviction['message']}"
+    if status.eviction_reason(workload) and status.admission_of(workload):
+        summary = f"Stopping. {status.message_of(workload, status.EVICTED)}"
         return Explanation(summary, [summary], outlook=outlook)
     summary = f"Admitted by queue {admission.cluster_queue}{_where(admission, speaker)}."
     return Explanation(summary, [summary], starts=True, outlook=outlook)

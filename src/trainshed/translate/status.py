@@ -56,14 +56,19 @@ def is_active(workload: Json) -> bool:
 
 def since(workload: Json, kind: str) -> float | None:
     """When a condition became true, if it is."""
-    found = true_condition(workload, kind)
-    return seconds_of(found["lastTransitionTime"]) if found else None
+    stamp = (true_condition(workload, kind) or {}).get("lastTransitionTime")
+    return seconds_of(stamp) if stamp else None
+
+
+def message_of(workload: Json, kind: str) -> str:
+    """Others write conditions too, and may leave out all but the type and the status."""
+    return (condition(workload, kind) or {}).get("message") or ""
 
 
 def eviction_reason(workload: Json) -> str | None:
     """Why it was last evicted, until it is admitted again."""
     found = true_condition(workload, EVICTED)
-    return found["reason"] if found else None
+    return found.get("reason") or EVICTED if found else None
 
 
 def requeue_time(workload: Json) -> float | None:
@@ -80,8 +85,7 @@ def past_execution_time(workload: Json) -> int:
 
 
 def preemptor_of(workload: Json) -> str | None:
-    found = true_condition(workload, MAKING_ROOM)
-    return found["message"] if found else None
+    return message_of(workload, MAKING_ROOM) or None
 
 
 def without(workload: Json, kind: str) -> Json:
@@ -102,8 +106,8 @@ def admitted(workload: Json, admission: Json, now: float) -> Json:
     workload = with_condition(workload, QUOTA_RESERVED, True, QUOTA_RESERVED, f"Quota reserved in {queue}", now)
     workload = with_condition(workload, ADMITTED, True, ADMITTED, "The workload is admitted", now)
     for kind in (EVICTED, PREEMPTED):
-        if past := true_condition(workload, kind):
-            message = f"Previously: {past['message']}"[:_LONGEST_MESSAGE]
+        if true_condition(workload, kind):
+            message = f"Previously: {message_of(workload, kind)}"[:_LONGEST_MESSAGE]
             workload = with_condition(workload, kind, False, QUOTA_RESERVED, message, now)
     return workload
 
@@ -150,8 +154,8 @@ def released(workload: Json, now: float, requeue_at: float | None = None) -> Jso
     """Give the admission back once the pods are gone: after an eviction, or to retry, not before `requeue_at`."""
     if admission_of(workload) is None:
         return workload
-    eviction = true_condition(workload, EVICTED) or {"reason": _RETRY, "message": "The gang will start again"}
-    reason, message = eviction["reason"], eviction["message"]
+    reason = eviction_reason(workload) or _RETRY
+    message = "The gang will start again" if reason == _RETRY else message_of(workload, EVICTED)
     ran = past_execution_time(workload) + max(0, int(now - (since(workload, ADMITTED) or now)))
     workload = with_status(
         without(workload, MAKING_ROOM),
@@ -175,7 +179,7 @@ def requeued(workload: Json, now: float) -> Json:
     held = condition(workload, REQUEUED)
     if held is None or held["status"] == "True":
         return workload
-    cause = held["reason"].partition("DueTo")[0]
+    cause = (held.get("reason") or "").partition("DueTo")[0]
     reason, message = _RETURNS.get(cause, ("BackoffFinished", "The workload's back-off is over"))
     return with_condition(workload, REQUEUED, True, reason, message, now)
 
