@@ -184,7 +184,8 @@ class GangController:
 
         if not scene.pods:
             for companion in jobs.companions(gang, self._launch(scene.workload, attempt)):
-                await self._provide(owned(companion))
+                retained = keys.RETAIN in annotations_of(companion)
+                await self._provide(with_annotations(companion, ownership) if retained else owned(companion))
         for pod in due:
             place = placement.places[labels_of(pod)[keys.ROLE]][int(annotations_of(pod)[keys.SLOT])]
             # The Workload owns the pods too, so that deleting the job leaves it to us to stop them.
