@@ -42,7 +42,8 @@ def matching(pattern: str, rule: str, max_length: int | None = None) -> Meta:
 
 def checked(check: Callable[[Any], Iterable[Cause]]) -> Meta:
     """A rule for a value that is already known to have the right type."""
-    return Meta(extra={"check": check})
+    # msgspec merges the extras of nested annotations by key, so each check gets a key of its own.
+    return Meta(extra={f"check {id(check)}": check})
 
 
 def refused(message: str) -> Meta:

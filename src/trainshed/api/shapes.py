@@ -17,7 +17,7 @@ class Shape:
     types: tuple[inspect.Type, ...]
     """The alternatives. Only scalars have more than one."""
     rule: str = ""
-    check: Callable[[Any], Iterable[Cause]] | None = None
+    checks: tuple[Callable[[Any], Iterable[Cause]], ...] = ()
     nullable: bool = False
     item: "Shape | None" = None
     """Of a list's entries, or a map's values."""
@@ -44,7 +44,8 @@ def shape_of(model: type[Model]) -> Shape:
 def _shape(info: inspect.Type) -> Shape:
     extra: dict[str, Any] = {}
     types = tuple(_alternatives(info, extra))
-    shape = Shape(types, extra.get("rule", ""), extra.get("check"), "nullable" in extra)
+    checks = tuple(check for key, check in extra.items() if key.startswith("check"))
+    shape = Shape(types, extra.get("rule", ""), checks, "nullable" in extra)
     match types[0]:
         case inspect.ListType(item_type=item) | inspect.DictType(value_type=item):
             shape.item = _shape(item)
@@ -56,7 +57,7 @@ def _shape(info: inspect.Type) -> Shape:
         case inspect.AnyType():
             pass
         case _:
-            shape.plain = shape.check is None
+            shape.plain = not checks
     return shape
 
 

@@ -4,6 +4,7 @@ msgspec passes a well-formed document in one call. Only when it objects is the d
 every fault rather than the first and to put each in words.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
@@ -48,8 +49,8 @@ def validate(model: type[M], doc: Json) -> Findings[M]:
 
 def _finish(shape: Shape, value: Any, raw: Any, path: str, found: Findings[Any]) -> Any:
     """Run the rules over a well-typed value, and build its stored form from what was submitted."""
-    if shape.check:
-        _report(shape.check(value), path, found)
+    for check in shape.checks:
+        _report(check(value), path, found)
     if shape.model:
         doc = {}
         for key, part in _with_defaults(shape, raw).items():
@@ -107,7 +108,7 @@ def _diagnose(shape: Shape, raw: Any, path: str, parent: Shape | None, found: Fi
 
 
 def _diagnose_fields(shape: Shape, raw: Json, path: str, parent: Shape | None, found: Findings[Any]) -> Json:
-    doc = {}
+    doc: Json = {}
     for key, part in raw.items():
         child = shape.fields.get(key)
         if part is None:
@@ -138,7 +139,7 @@ def _check_sound_parts(shape: Shape, raw: Any, path: str, found: Findings[Any]) 
             _check_sound_parts(shape.item, part, f"{path}[{index}]", found)
 
 
-def _report(causes: Any, path: str, found: Findings[Any]) -> None:
+def _report(causes: Iterable[Cause], path: str, found: Findings[Any]) -> None:
     for cause in causes:
         placed = cause._replace(field=_join(path, cause.field))
         (found.advice if isinstance(cause, Advice) else found.faults).append(placed)

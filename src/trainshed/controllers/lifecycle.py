@@ -100,7 +100,7 @@ def _advance_attempt(record: Record, attempt: Attempt, scene: Scene) -> Attempt:
     # With all pods ended, two things may have come to light: a rank that failed before the one that was noticed,
     # and a job that finished by itself before any signal reached it.
     verdict = _verdict(record, attempt, scene)
-    if verdict and verdict.outcome is Outcome.SUCCEEDED and not gets_notice(attempt) and not ending.pod:
+    if verdict and verdict.outcome is Outcome.SUCCEEDED and not ending.pod:
         ending = verdict
     elif verdict and verdict.outcome is ending.outcome is Outcome.FAILED and ending.exit_code and verdict.exit_code:
         ending = replace(verdict, at=ending.at)
@@ -116,7 +116,7 @@ def _verdict(record: Record, attempt: Attempt, scene: Scene) -> Ending | None:
     if deleted is None and len(scene.pods) < attempt.pods:
         deleted = next(pod for pod in scene.planned if name_of(pod) not in scene.pods)
     if deleted:
-        verdict = Failed(deleted, None, "FailedJobs", Retry.COUNTED)
+        verdict = Failed(deleted, None, "", Retry.COUNTED)
     if verdict is None:
         return None
     if not isinstance(verdict, Failed):

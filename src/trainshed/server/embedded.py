@@ -84,7 +84,7 @@ async def serve(home: Path, settings: Settings, on_ready: Callable[[str], None])
         runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.1)
         await runner.setup()
 
-        tasks = [asyncio.create_task(loop.run()) for loop in loops]
+        tasks: list[asyncio.Task[object]] = [asyncio.create_task(loop.run()) for loop in loops]
         stack.push_async_callback(_cancel, tasks)
         stack.push_async_callback(store.durable)
         stack.push_async_callback(runner.cleanup)

@@ -23,10 +23,11 @@ Port = Annotated[int, Meta(ge=1, le=65535)]
 Quantity = str | int | float
 
 _DNS_LABEL = r"[a-z0-9](?:[-a-z0-9]*[a-z0-9])?"
-_SUBDOMAIN = rf"{_DNS_LABEL}(?:\.{_DNS_LABEL})*"
+NAME = rf"{_DNS_LABEL}(?:\.{_DNS_LABEL})*"
+NAME_RULE = 'lower-case letters, digits, "-" and ".", with a letter or digit at each end'
 _WORD = r"[A-Za-z0-9](?:[-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
 _WORD_RULE = 'at most 63 letters, digits, "-", "_" and ".", with a letter or digit at each end'
-_KEY = rf"(?:{_SUBDOMAIN}/)?{_WORD}"
+_KEY = rf"(?:{NAME}/)?{_WORD}"
 _KEY_RULE = f'{_WORD_RULE}, after an optional prefix such as "example.com/"'
 
 DnsLabel = Annotated[
@@ -40,9 +41,7 @@ HostLabel = Annotated[
         63,
     ),
 ]
-Name = Annotated[
-    str, matching(_SUBDOMAIN, 'lower-case letters, digits, "-" and ".", with a letter or digit at each end', 253)
-]
+Name = Annotated[str, matching(NAME, NAME_RULE, 253)]
 LabelKey = Annotated[str, matching(_KEY, _KEY_RULE, 317)]
 LabelValue = Annotated[str, matching(f"(?:{_WORD})?", _WORD_RULE)]
 Text = Annotated[str, matching(r"[^\x00]*", "free of NUL characters, which no process can be given", MIB)]
@@ -171,4 +170,19 @@ class Resource(Model, kw_only=True):
     @staticmethod
     def update_faults(new: Json, old: Json) -> Faults:
         """What may not change. Both documents are in the stored version."""
+        return iter(())
+
+    @staticmethod
+    def status_faults(new: Json, old: Json) -> Faults:
+        """What a write to the status may not say."""
+        return iter(())
+
+    @staticmethod
+    def as_meant(doc: Json) -> Json:
+        """A submitted document, not yet checked, with any slip mended whose meaning is plain."""
+        return doc
+
+    @staticmethod
+    def status_faults(new: Json, old: Json) -> Faults:
+        """Rules for a write to the status that need the spec, or the status before it."""
         return iter(())

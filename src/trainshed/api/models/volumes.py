@@ -1,5 +1,6 @@
 """A pod's volumes, and the references to files and values that they share with its environment."""
 
+import re
 from typing import Annotated, Literal
 
 from msgspec import Meta, field
@@ -30,6 +31,10 @@ FILE_NAME_RULE = 'letters, digits, "-", "_" and ".", and neither "." nor startin
 FileName = Annotated[str, matching(FILE_NAME, FILE_NAME_RULE, 253)]
 Mode = Annotated[int, Meta(ge=0, le=0o777)]
 Size = Annotated[Quantity, parsed_by(lambda size: quantity.parse(size, "storage"))]
+
+
+def is_file_name(text: str) -> bool:
+    return len(text) <= 253 and re.fullmatch(FILE_NAME, text) is not None
 
 
 class OptionalReference(Model):
