@@ -203,8 +203,9 @@ class Speaker:
         if not short and not reason.fragmented:
             yield "The nodes run as many pods as they allow."
         elif not short:
-            where = f"in the best {reason.level}" if reason.level else "on any set of nodes"
-            yield f"The free room is fragmented: {reason.fit} of its {words.count(reason.count, 'pod')} fit {where}."
+            where = f"the best {reason.level} has" if reason.level else "the nodes have"
+            pods = words.count(reason.count, "pod")
+            yield f"The free room is fragmented: {where} room for {reason.fit} of its {pods}."
 
     def _ruled_out(self, reason: reasons.NoNodes) -> Iterator[str]:
         causes = {
