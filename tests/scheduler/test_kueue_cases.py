@@ -42,6 +42,13 @@ def tolerations(spec):
     )
 
 
+def namespace_selector(spec):
+    if "namespaceSelector" not in spec:
+        return None
+    labels = spec["namespaceSelector"].get("matchLabels", {})
+    return tuple(specs.Requirement(key, specs.Operator.IN, (value,)) for key, value in labels.items())
+
+
 def cluster_queue(name, spec):
     preemption, fungibility = spec.get("preemption", {}), spec.get("flavorFungibility", {})
     borrowing = preemption.get("borrowWithinCohort", {})
@@ -49,6 +56,7 @@ def cluster_queue(name, spec):
         name,
         spec.get("cohortName"),
         groups(spec),
+        namespace_selector=namespace_selector(spec),
         strategy=specs.Strategy(spec.get("queueingStrategy", "BestEffortFIFO")),
         stop_policy=specs.StopPolicy(spec.get("stopPolicy", "None")),
         preemption=specs.PreemptionPolicy(
@@ -111,7 +119,8 @@ def pod_set(entry):
 def workload(manifest, now):
     name, spec = manifest["metadata"]["name"], manifest["spec"]
     pod_sets = tuple(map(pod_set, spec["podSets"]))
-    return specs.WorkloadSpec(name, "ns", name, spec["queueName"], pod_sets, spec.get("priority", 0), created=now)
+    priority, active = spec.get("priority", 0), spec.get("active", True)
+    return specs.WorkloadSpec(name, "ns", name, spec["queueName"], pod_sets, priority, created=now, active=active)
 
 
 def settle(scheduler, admitted, stop):

@@ -152,7 +152,11 @@ class Cycle:
     def _refuse(self, head: Head, refusal: Refusal) -> None:
         shape, tree = head.shape, head.queue.tree
         resume = head.assignment.resume
-        shape.lacks = shape.lacks | head.planner.lacks if shape.resume else head.planner.lacks
+        if not shape.resume:
+            shape.lacks, shape.short = set(), set()
+        shape.lacks |= head.planner.lacks
+        shape.short |= head.planner.short
+        head.queue.line.scarce |= shape.short
         if shape.resume and shape.tries < 0:
             # It was skipped, not refused, in the flavors that this scan left out.
             shape.resume, shape.tries = None, 0

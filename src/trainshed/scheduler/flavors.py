@@ -86,6 +86,9 @@ class Demand:
         for unit in units.values():
             for group in groups:
                 self._add_slot(tuple(unit), group)
+        self.usable = [[option.usage for option in slot.options if not option.refusal] for slot in self.slots]
+        """By slot, the usage in each flavor that the pods may use."""
+        self.partial = any(pod_set.min_count is not None for pod_set in spec.pod_sets)
 
     def _add_slot(self, unit: tuple[int, ...], group: ResourceGroup) -> None:
         amounts: dict[str, int] = {}

@@ -8,7 +8,7 @@ from operator import attrgetter
 from typing import TYPE_CHECKING
 
 from trainshed.scheduler.reasons import Wait
-from trainshed.scheduler.specs import UsageDecay
+from trainshed.scheduler.specs import Cell, UsageDecay
 from trainshed.scheduler.workloads import Rank, Workload
 
 if TYPE_CHECKING:
@@ -33,6 +33,7 @@ class Shape:
         "queue",
         "rank",
         "resume",
+        "short",
         "standing",
         "tries",
         "wait",
@@ -56,6 +57,7 @@ class Shape:
         self.wait: Wait | None = None
         self.lacks: set[Wait] = set()
         """All that stopped it in one flavor or at one count, where `wait` is only what it is told."""
+        self.short: set[Cell] = set()
         self.behind: Workload | None = None
         """Who keeps it from quota that is free."""
         self.resume: Resume | None = None
@@ -69,10 +71,17 @@ class Line:
         self.strict = False
         self.decay: UsageDecay | None = None
         """Set if past usage orders the line."""
+        self.largest: dict[Cell, int] = {}
+        """The most that any shape has asked of a cell in one slot."""
+        self.scarce: set[Cell] = set()
+        """The cells that any shape has been short of."""
         self._contenders: list[Shape] = []
 
     def add(self, shape: Shape, workload: Workload) -> None:
         self._unlist(shape)
+        if not shape.members:
+            for cell, amount in (item for usages in shape.demand.usable for usage in usages for item in usage.items()):
+                self.largest[cell] = max(amount, self.largest.get(cell, 0))
         self.shapes[shape.key] = workload.shape = shape
         insort(shape.members, workload, key=_RANK)
         self.refresh(shape)

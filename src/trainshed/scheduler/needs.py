@@ -7,7 +7,7 @@ from trainshed.scheduler.lines import Shape
 from trainshed.scheduler.nodes import Node, Request, add, room
 from trainshed.scheduler.preemptor import borrowing_reach, reach
 from trainshed.scheduler.queues import NOBODY, ClusterQueue, Tree
-from trainshed.scheduler.quota import Share, Usage
+from trainshed.scheduler.quota import Share
 from trainshed.scheduler.reasons import Wait
 from trainshed.scheduler.specs import Cell, Settings
 from trainshed.scheduler.workloads import Phase, Rank
@@ -37,7 +37,7 @@ class Need(NamedTuple):
         if tree.stale:
             tree.index_borrowers()
         for cell, amount in self.quota:
-            if tree.root.available(cell) + tree.borrowed.below(cell, self.reach) >= amount:
+            if amount <= 0 or tree.root.available(cell) + tree.borrowed.below(cell, self.reach) >= amount:
                 return True
         return False
 
@@ -54,55 +54,78 @@ class Need(NamedTuple):
         return any(room(free, request) for request in self.pods)
 
 
-def assess(shape: Shape, settings: Settings, now: int) -> tuple[tuple[Need, ...], Turn]:
+class Leeway(NamedTuple):
+    """What a queue could get of one cell at one priority, each cut off at the most that its shapes ask for."""
+
+    unused: int
+    """Of its own quota."""
+    rightful: int
+    """Without borrowing from the root, if its own victims went."""
+    own: int
+    """From those victims, and from quota that is not lent. For a cell that has never been short, all that is asked."""
+    allowed: int
+    """By its borrowing limit, if those victims went."""
+
+
+class Standing(NamedTuple):
+    """All that the needs of a queue's shapes of one priority depend on. While it stays equal, so do they."""
+
+    cells: dict[Cell, Leeway]
+    share: Share
+
+
+def standing(queue: ClusterQueue, priority: int, settings: Settings) -> Standing:
+    own_reach = reach(queue.spec.preemption.within_queue, priority)
+    cells = {}
+    for cell, most in queue.line.largest.items():
+        own, used, unused = queue.by_priority.below(cell, own_reach), queue.used.get(cell, 0), queue.unused(cell)
+        rightful, kept = unused, max(0, queue.kept.get(cell, 0) - used)
+        for cohort in queue.path[1:-1]:
+            rightful, kept = max(rightful, cohort.unused(cell)), kept + cohort.kept.get(cell, 0)
+        allowed = queue.limit[cell] - used + own if cell in queue.limit else most
+        helpful = own + kept if cell in queue.line.scarce else most
+        cells[cell] = Leeway(*(max(0, min(most, amount)) for amount in (unused, rightful + own, helpful, allowed)))
+    return Standing(cells, queue.share() if settings.fair_sharing else (False, 0.0))
+
+
+def assess(shape: Shape, standing: Standing, settings: Settings, now: int) -> tuple[tuple[Need, ...], Turn]:
     """Meeting any one of the needs may be enough."""
-    queue, demand, spec = shape.queue, shape.demand, shape.members[0].spec
-    policy = queue.spec.preemption
-    may_preempt = now >= queue.preempts_from(spec)
-    own_reach = reach(policy.within_queue, spec.priority) if may_preempt else NOBODY
-    slots = [[option.usage for option in slot.options if not option.refusal] for slot in demand.slots]
-    partial = any(pod_set.min_count is not None for pod_set in spec.pod_sets)
-
-    def could_be_covered(usage: Usage) -> bool:
-        return all(
-            any(amount <= a.unused(cell) + queue.by_priority.below(cell, own_reach) for a in queue.path[:-1])
-            for cell, amount in usage.items()
-        )
-
-    if not may_preempt or not queue.parent:
+    queue, demand, spec, cells = shape.queue, shape.demand, shape.members[0].spec, standing.cells
+    borrows, rightful = False, True
+    for usages in demand.usable:
+        within = covered = False
+        for usage in usages:
+            within = within or all([amount <= cells[cell].unused for cell, amount in usage.items()])
+            covered = covered or all([amount <= cells[cell].rightful for cell, amount in usage.items()])
+        borrows, rightful = borrows or not within, rightful and covered
+    if now < queue.preempts_from(spec) or not queue.parent:
         others = NOBODY
-    elif settings.fair_sharing or partial or all(any(map(could_be_covered, usages)) for usages in slots):
-        others = reach(policy.reclaim, spec.priority)
+    elif rightful or demand.partial or settings.fair_sharing:
+        others = reach(queue.spec.preemption.reclaim, spec.priority)
     else:
-        others = borrowing_reach(policy, spec.priority)
+        others = borrowing_reach(queue.spec.preemption, spec.priority)
     needs = []
     if Wait.QUOTA in shape.lacks:
-        needs.append(Need(queue.tree, others, None if partial else _quota(queue, slots, own_reach, settings.gpu)))
+        needs.append(Need(queue.tree, others, None if demand.partial else _quota(shape, cells, settings.gpu)))
     if Wait.NODES in shape.lacks:
         needs.append(Need(None, others, pods=tuple(_coarse(demand.request(i)) for i in range(len(spec.pod_sets)))))
-    borrows = not all(any(map(queue.within, usages)) for usages in slots)
-    return tuple(needs), (borrows, queue.share() if settings.fair_sharing else (False, 0.0), shape.rank)
+    return tuple(needs), (borrows, standing.share, shape.rank)
 
 
-def _quota(
-    queue: ClusterQueue, slots: list[list[Usage]], own_reach: int, gpu: str
-) -> tuple[tuple[Cell, int], ...] | None:
-    """Of one slot, a short one if there is any: for each flavor, a cell and what it needs from outside the queue."""
+def _quota(shape: Shape, cells: dict[Cell, Leeway], gpu: str) -> tuple[tuple[Cell, int], ...] | None:
+    """For each flavor of one slot, a cell and what it needs from outside the queue.
 
-    def short(usage: Usage) -> list[Cell]:
-        return [cell for cell, amount in usage.items() if amount > queue.available(cell)]
-
-    bounded = [usages for usages in slots if all(usages)]
-    if not bounded:
+    Any slot and cell give a true bound. Those that were short give a useful one, and GPUs are what shapes share.
+    """
+    slots = [usages for usages in shape.demand.usable if all(usages)]
+    if not slots:
         return None
+    short = shape.short
     bounds = []
-    for usage in next((usages for usages in bounded if all(map(short, usages))), bounded[0]):
-        cells = short(usage) or list(usage)
-        cell = next((cell for cell in cells if cell.resource == gpu), cells[0])
-        amount, used = usage[cell] - queue.by_priority.below(cell, own_reach), queue.used.get(cell, 0)
-        if cell not in queue.limit or used + amount <= queue.limit[cell]:
-            kept = max(0, queue.kept.get(cell, 0) - used) + sum(above.kept.get(cell, 0) for above in queue.path[1:])
-            bounds.append((cell, amount - kept))
+    for usage in next((usages for usages in slots if not any(map(short.isdisjoint, usages))), slots[0]):
+        cell = max(usage, key=lambda cell: (cell in short, cell.resource == gpu))
+        if usage[cell] <= cells[cell].allowed:
+            bounds.append((cell, usage[cell] - min(usage[cell], cells[cell].own)))
     return tuple(bounds)
 
 

@@ -1,13 +1,14 @@
 """Finding a node for every pod of a gang."""
 
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from itertools import islice
+from operator import itemgetter
 
 from msgspec import Struct
 
 from trainshed.scheduler.nodes import Node, Overlay, Request, Selection, add, room
-from trainshed.scheduler.specs import Amounts, Fit, TopologyRequest
+from trainshed.scheduler.specs import HOSTNAME, Amounts, Fit, TopologyRequest
 from trainshed.scheduler.topology import Path, Room
 from trainshed.scheduler.workloads import Workload
 
@@ -40,6 +41,19 @@ class Ask(Struct, eq=False):
         paths = self.selection.paths
         nodes = ((paths[node], node, pods) for node, pods in self.selection.with_room(self.request, overlay))
         return Room.survey((n for n in nodes if n[0][: len(within)] == within) if within else nodes, self.slices())
+
+    def domains(self, overlay: Overlay, depth: int) -> Iterator[Room]:
+        """Those at one depth that can hold all the pods, tightest first. Only those reached are surveyed."""
+        paths, slices, count = self.selection.paths, self.slices(), self.padded()
+        if slices:
+            yield from (domain for domain in self.survey(overlay).at(depth) if domain.pods >= count)
+            return
+        members: defaultdict[Path, list[tuple[Node, int]]] = defaultdict(list)
+        for found in self.selection.with_room(self.request, overlay):
+            members[paths[found[0]][:depth]].append(found)
+        for pods, path in sorted((sum(map(itemgetter(1), nodes)), path) for path, nodes in members.items()):
+            if pods >= count:
+                yield Room.survey(((paths[node], node, each) for node, each in members[path]), slices).at(depth)[0]
 
 
 class Unplaced(Struct):
@@ -111,17 +125,29 @@ def _place_group(group: list[Ask], overlay: Overlay) -> Seats | None:
     main, wish = group[0], group[0].topology
     assert wish
     level = wish.required or wish.preferred
-    everywhere = main.survey(overlay)
     if not level and len(group) == 1:
-        if everywhere.pods < main.padded():
-            return None
-        depth = min(main.slices(), default=len(main.selection.constraints.levels))
-        return {main.index: everywhere.pack(main.padded(), depth)[: main.count]}
+        return _pack(main, overlay)
     for depth in [main.depth(level)] if wish.required else range(main.depth(level), -1, -1):
-        for domain in everywhere.at(depth):
-            if domain.pods >= main.padded() and (seats := _fill(domain, group, overlay)):
+        for domain in main.domains(overlay, depth):
+            if seats := _fill(domain, group, overlay):
                 return seats
     return None
+
+
+def _pack(ask: Ask, overlay: Overlay) -> Seats | None:
+    """Unconstrained: the tightest lowest domain that holds all the pods, or else the fullest ones first."""
+    levels, paths = ask.selection.constraints.levels, ask.selection.paths
+    if ask.slices() or levels[-1] != HOSTNAME:
+        everywhere = ask.survey(overlay)
+        if everywhere.pods < ask.padded():
+            return None
+        return {ask.index: everywhere.pack(ask.padded(), min(ask.slices(), default=len(levels)))[: ask.count]}
+    # The lowest domains are nodes, which the index has in that order already.
+    together = tuple((resource, amount * ask.count) for resource, amount in ask.request)
+    for node, _ in ask.selection.with_room(together, overlay):
+        return {ask.index: [node] * ask.count}
+    seats = _place_anywhere(ask, overlay, Fit.BEST)
+    return seats and {ask.index: sorted(seats[ask.index], key=paths.__getitem__)}
 
 
 def _fill(domain: Room, group: list[Ask], overlay: Overlay) -> Seats | None:

@@ -56,6 +56,7 @@ class Planner:
         )
         self.lacks: set[Wait] = set()
         """Every kind of shortage that its attempts have met."""
+        self.short: set[Cell] = set()
         self.search = Search(state.settings)
         self._searched: dict[tuple[Cell, int], Victims | None] = {}
 
@@ -188,6 +189,7 @@ class Planner:
         if amount > queue.ceiling(cell):
             return Grade.NO_FIT, 0
         self.lacks.add(Wait.QUOTA)
+        self.short.add(cell)
         if not self._may_search(cell, amount):
             return Grade.NO_FIT, 0
         victims = self._for_quota(self._preemptor({cell: amount}, [cell]))

@@ -108,7 +108,8 @@ class State:
     def evict(self, eviction: Evict) -> None:
         cause = eviction.cause
         preemptor = cause.preemptor if isinstance(cause, Preempted) else None
-        self.mark_evicting(self.workloads[eviction.uid], preemptor)
+        workload = self.workloads[eviction.uid]
+        self.mark_evicting(workload, preemptor)
         if preemptor:
             self.displaced.setdefault(preemptor, set()).add(eviction.uid)
         self.effects.append(eviction)
@@ -116,6 +117,9 @@ class State:
     def mark_evicting(self, workload: Workload, preemptor: str | None) -> None:
         self._move(workload, Phase.EVICTING)
         workload.evicted_for = preemptor
+        if self.promised and (workload.nodes or not preemptor):
+            # Its room can now stand behind a promise, in place of room that is free already.
+            self.wakeups.freed(workload.queue, workload.nodes)
         self.set_timer(workload)
 
     def release(self, workload: Workload) -> None:

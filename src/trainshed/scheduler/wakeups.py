@@ -9,10 +9,11 @@ the same pod sets in every like queue.
 import heapq
 from bisect import bisect_left, insort
 from collections.abc import Hashable, Iterable
+from functools import cache, partial
 from operator import itemgetter
 
 from trainshed.scheduler.lines import Shape
-from trainshed.scheduler.needs import Need, Turn, assess
+from trainshed.scheduler.needs import Need, Standing, Turn, assess, standing
 from trainshed.scheduler.nodes import Node
 from trainshed.scheduler.preemptor import reach
 from trainshed.scheduler.queues import ClusterQueue, Tree
@@ -98,6 +99,8 @@ class Wakeups:
         self.stirred: dict[Tree, None] = {}
         """Trees that are due a cycle."""
         self._files = Files()
+        self._standings: dict[Shape, Standing] = {}
+        """What each shape was filed by."""
         self._sweep = Sweep(self._files)
         self._probes: dict[Shape, Need] = {}
         """Shapes that the sweep has woken, and the file that each came from."""
@@ -169,6 +172,7 @@ class Wakeups:
             del shape.queue.tree.parked[shape]
             self._short_of_nodes.pop(shape, None)
             self._unfiled.pop(shape, None)
+            self._standings.pop(shape, None)
             self._files.remove(shape)
 
     def reranked(self, shape: Shape) -> None:
@@ -215,12 +219,15 @@ class Wakeups:
             self.wake(shape)
 
     def _refile(self, now: int) -> None:
+        standing_of = cache(partial(standing, settings=self.settings))
         for queue in self._charged:
-            self._unfiled.update((shape, None) for shape in queue.line.shapes.values() if shape.parked)
+            for shape in queue.line.shapes.values():
+                if shape in self._files.needs and self._standings[shape] != standing_of(queue, -shape.rank[0]):
+                    self._unfiled[shape] = None
         self._charged.clear()
         for shape in list(self._unfiled):
             before = self._node_need(shape)
-            needs = self._file(shape, now)
+            needs = self._file(shape, now, standing_of(shape.queue, -shape.rank[0]))
             # It may now preempt on nodes that have not changed.
             if before and needs[-1].reach > before.reach:
                 self.wake(shape)
@@ -238,8 +245,9 @@ class Wakeups:
                     if need and own_reach > priority and need.met_by(node, queue, own_reach):
                         self.wake(shape)
 
-    def _file(self, shape: Shape, now: int) -> tuple[Need, ...]:
+    def _file(self, shape: Shape, now: int, known: Standing | None = None) -> tuple[Need, ...]:
         self._unfiled.pop(shape, None)
-        needs, turn = assess(shape, self.settings, now)
+        self._standings[shape] = known = known or standing(shape.queue, -shape.rank[0], self.settings)
+        needs, turn = assess(shape, known, self.settings, now)
         self._files.put(shape, needs, turn)
         return needs
