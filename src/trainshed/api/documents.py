@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from trainshed.api import kinds
+from trainshed.api import keys, kinds
 from trainshed.api.catalogue import model_of, status_model_of
 from trainshed.api.errors import Cause, Invalid
 from trainshed.api.kinds import Kind
@@ -10,7 +10,7 @@ from trainshed.api.mismatches import mismatch, shown
 from trainshed.api.model import either, nearest
 from trainshed.api.models import v1beta1
 from trainshed.api.models.pod import UnknownResource
-from trainshed.api.objects import Json
+from trainshed.api.objects import Json, annotations_of
 from trainshed.api.shapes import shape_of
 from trainshed.api.validation import Findings, validate
 
@@ -53,7 +53,11 @@ def prepare(kind: Kind, doc: Json, old: Json | None = None, *, strict: bool = Tr
     if isinstance(metadata, dict):
         unused = () if kind.namespaced else ("namespace",)
         doc["metadata"] = {key: value for key, value in metadata.items() if value != "" and key not in unused}
-    found = validate(model_of(kind, _version_of(kind, doc)), doc)
+    version = _version_of(kind, doc)
+    if kind is kinds.MPI_JOB and old:
+        # The two MPIJobs run differently, so a job stays the one that it was submitted as, whichever URL edits it.
+        doc["apiVersion"] = f"{kind.group}/{annotations_of(old).get(keys.MPI_VERSION, kind.versions[0])}"
+    found = validate(model_of(kind, version), doc)
     if kind is kinds.WORKLOAD:
         # Its templates are only counted, never run, so they may name whatever a queue keeps count of.
         found.faults = [cause for cause in found.faults if not isinstance(cause, UnknownResource)]

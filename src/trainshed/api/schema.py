@@ -8,12 +8,11 @@ from itertools import pairwise
 
 from msgspec import inspect
 
-from trainshed.api.documents import MODELS
+from trainshed.api.catalogue import model_of
 from trainshed.api.kinds import Kind
 from trainshed.api.model import Model
 from trainshed.api.objects import Json
 from trainshed.api.shapes import Shape, shape_of
-from trainshed.api.versions import field_as_written
 
 FREE_FORM = {"x-kubernetes-preserve-unknown-fields": True}
 
@@ -30,13 +29,10 @@ _TYPES: dict[type[inspect.Type], str] = {
 
 
 def openapi(kind: Kind, version: str) -> Json:
-    schema: Json = _schema(shape_of(MODELS[kind])) | {"description": MODELS[kind].__doc__ or ""}
+    schema = _schema(shape_of(model_of(kind, version)))
+    # A CRD may say nothing more about metadata: the API server knows it already.
     schema["properties"]["metadata"] = {"type": "object"}
-    for part in {"spec", "status"} & schema["properties"].keys():
-        fields = schema["properties"][part].get("properties", {})
-        for name in list(fields):
-            fields[field_as_written(kind, version, f"{part}.{name}").partition(".")[2]] = fields.pop(name)
-    return schema
+    return schema | {"description": model_of(kind).__doc__}
 
 
 def _schema(shape: Shape) -> Json:

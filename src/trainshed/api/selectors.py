@@ -74,7 +74,8 @@ def _expression(term: str) -> Json:
 
 
 def _holds(expression: Json, labels: Mapping[str, str]) -> bool:
-    value, operator, values = labels.get(expression["key"]), expression["operator"], expression.get("values") or ()
+    operator: str = expression["operator"]
+    value, values = labels.get(expression["key"]), expression.get("values") or ()
     if operator in ("In", "NotIn"):
         return (value is not None and value in values) == (operator == "In")
     if operator in ("Exists", "DoesNotExist"):

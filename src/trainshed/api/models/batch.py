@@ -88,7 +88,9 @@ class Job(Resource, kw_only=True):
 
     def faults(self) -> Faults:
         if self.spec.template.spec.restart_policy == "Always":
-            yield Cause("spec.template.spec.restartPolicy", "Always would never let the job end; use Never or OnFailure")
+            yield Cause(
+                "spec.template.spec.restartPolicy", "Always would never let the job end; use Never or OnFailure"
+            )
 
     @staticmethod
     def update_faults(new: Json, old: Json) -> Faults:

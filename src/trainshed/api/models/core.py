@@ -1,7 +1,6 @@
 """The built-in kinds of Kubernetes that jobs use or leave behind."""
 
 import base64
-import re
 from typing import Annotated, Literal
 
 from msgspec import field
@@ -24,7 +23,7 @@ from trainshed.api.models.meta import (
     Time,
 )
 from trainshed.api.models.pod import PodSpec, Taint
-from trainshed.api.models.volumes import FILE_NAME, FILE_NAME_RULE, ClaimSpec
+from trainshed.api.models.volumes import FILE_NAME_RULE, ClaimSpec, is_file_name
 from trainshed.api.objects import Json, labels_of, with_metadata
 
 _RECREATE = "delete the object and create it again"
@@ -96,7 +95,7 @@ class Pod(Resource, kw_only=True):
 
 def _file_faults(files: dict[str, str]) -> Faults:
     for key in files:
-        if len(key) > 253 or not re.fullmatch(FILE_NAME, key):
+        if not is_file_name(key):
             yield Cause(f"[{key}]", f"the key must be at most 253 {FILE_NAME_RULE}")
 
 

@@ -15,7 +15,6 @@ from trainshed.api.models.meta import INT32_MAX, Annotations, HostLabel, Labels,
 Parsers = Mapping[str, Callable[[str], object]]
 
 _PREFIX = "trainshed.dev/"
-_ALL = {key for key in vars(keys).values() if isinstance(key, str) and key.startswith(_PREFIX)}
 
 
 def _count(least: int) -> Callable[[str], None]:
@@ -45,6 +44,7 @@ JOB_LABELS: Parsers = {keys.QUEUE_NAME: _name, keys.PRIORITY_CLASS: _name, keys.
 _JOB_ANNOTATIONS: Parsers = {
     keys.GRACE: duration.parse,
     keys.RETRIES: _count(0),
+    keys.CANCEL: _word("true"),
     keys.NUM_PROC_PER_NODE: _word("auto", "cpu", "gpu"),
     keys.MPI_VERSION: _word("v2beta1"),
 }
@@ -65,7 +65,7 @@ def _annotation_faults(annotations: Mapping[str, str], own: Parsers, others: Par
             yield Cause(f"[{key}]", f"has no effect here; put it on {other}")
         elif key in JOB_LABELS:
             yield Advice(f"[{key}]", "has no effect as an annotation; put it under a job's labels")
-        elif key.startswith(_PREFIX) and key not in _ALL:
+        elif key.startswith(_PREFIX) and key != keys.OWNER:
             close = nearest(key.removeprefix(_PREFIX), [known.removeprefix(_PREFIX) for known in own])
             fix = f'did you mean "{_PREFIX}{close}"?' if close else f"use {either(list(own))}"
             yield Cause(f"[{key}]", f"unknown annotation; {fix}")

@@ -173,7 +173,9 @@ class MPIJob(Job, kw_only=True):
         foreign, home = (only_v1, "v1") if is_v2 else (only_v2, "v2beta1")
         for key, value in foreign.items():
             if value is not None:
-                yield Cause(f"spec.{key}", f"is a field of kubeflow.org/{home} alone; use that apiVersion, or remove it")
+                yield Cause(
+                    f"spec.{key}", f"is a field of kubeflow.org/{home} alone; use that apiVersion, or remove it"
+                )
 
     def stored(self, doc: Json) -> Json:
         return with_annotations(doc, {keys.MPI_VERSION: "v2beta1"}) if self.api_version.endswith("v2beta1") else doc

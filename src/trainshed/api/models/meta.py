@@ -174,15 +174,5 @@ class Resource(Model, kw_only=True):
 
     @staticmethod
     def status_faults(new: Json, old: Json) -> Faults:
-        """What a write to the status may not say."""
-        return iter(())
-
-    @staticmethod
-    def as_meant(doc: Json) -> Json:
-        """A submitted document, not yet checked, with any slip mended whose meaning is plain."""
-        return doc
-
-    @staticmethod
-    def status_faults(new: Json, old: Json) -> Faults:
         """Rules for a write to the status that need the spec, or the status before it."""
         return iter(())

@@ -13,7 +13,9 @@ from trainshed.api.models.volumes import ClaimTemplate, OuterPath
 from trainshed.api.objects import Json
 from trainshed.api.shapes import shape_of
 
-ProcessCount = Positive | Annotated[str, matching(r"auto|cpu|gpu|[1-9][0-9]{0,8}", "auto, cpu, gpu or a number above 0")]
+ProcessCount = (
+    Positive | Annotated[str, matching(r"auto|cpu|gpu|[1-9][0-9]{0,8}", "auto, cpu, gpu or a number above 0")]
+)
 
 
 class Dependency(Model):
