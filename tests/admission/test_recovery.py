@@ -160,3 +160,13 @@ async def test_v6_a_queue_that_cannot_be_read_says_so_and_affects_no_other(lab):
     await lab.apply(queue("vision", 4))
     assert lab.running == {"a", "b"}
     assert lab.condition("vision", "Active", kinds.CLUSTER_QUEUE) == ("True", "Ready")
+
+
+async def test_a_rule_that_no_schema_can_check_shows_on_the_queue(lab):
+    unlisted = cluster_queue("vision", 4)
+    unlisted["spec"]["resourceGroups"][0]["coveredResources"].append("cpu")
+
+    await lab.start(flavor(), unlisted, local_queue("vision"), workload("a", "vision", 1))
+
+    assert lab.running == set()
+    assert "spec.resourceGroups[0].flavors[0].resources" in lab.message("vision", "Active", kinds.CLUSTER_QUEUE)

@@ -1,7 +1,7 @@
 """Flavors, topologies, cohorts and queues as the scheduler's specs."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Mapping
 from fractions import Fraction
 
 from trainshed.api import duration, keys, quantity
@@ -55,13 +55,7 @@ def cluster_queue(obj: Json) -> specs.ClusterQueueSpec:
         ),
         weight=_weight(spec),
         usage_based=dig(spec, "admissionScope", "admissionMode") == "UsageBasedAdmissionFairSharing",
-        limits=specs.Limits(
-            min_run_time=_annotation(obj, keys.MIN_RUN_TIME, _seconds) or 0,
-            preemption_delay=_annotation(obj, keys.PREEMPTION_DELAY, _seconds) or 0,
-            max_running=_annotation(obj, keys.MAX_RUNNING_JOBS, _count),
-            max_running_per_user=_annotation(obj, keys.MAX_JOBS_PER_USER, _count),
-            max_gpus_per_user=_annotation(obj, keys.MAX_GPUS_PER_USER, _count),
-        ),
+        limits=_limits(annotations_of(obj)),
         terminating=is_deleting(obj),
     )
 
@@ -104,19 +98,17 @@ def _weight(spec: Json) -> Fraction:
     return Fraction(quantity.number(dig(spec, "fairSharing", "weight", default=1)))
 
 
-def _annotation(obj: Json, key: str, parse: Callable[[str], int]) -> int | None:
-    text = annotations_of(obj).get(key)
-    try:
-        return None if text is None else parse(text)
-    except ValueError as error:
-        raise ValueError(f"metadata.annotations[{key}]: {error}") from error
+def _limits(annotations: Mapping[str, str]) -> specs.Limits:
+    def seconds(key: str) -> int:
+        return math.ceil(duration.parse(annotations.get(key, "0")))
 
+    def count(key: str) -> int | None:
+        return int(annotations[key]) if key in annotations else None
 
-def _seconds(text: str) -> int:
-    return math.ceil(duration.parse(text))
-
-
-def _count(text: str) -> int:
-    if not text.isdecimal():
-        raise ValueError(f"{text!r} is not a count; write a whole number, such as 4")
-    return int(text)
+    return specs.Limits(
+        min_run_time=seconds(keys.MIN_RUN_TIME),
+        preemption_delay=seconds(keys.PREEMPTION_DELAY),
+        max_running=count(keys.MAX_RUNNING_JOBS),
+        max_running_per_user=count(keys.MAX_JOBS_PER_USER),
+        max_gpus_per_user=count(keys.MAX_GPUS_PER_USER),
+    )

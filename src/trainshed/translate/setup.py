@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from trainshed.api import kinds
+from trainshed.api import documents, kinds
 from trainshed.api.errors import Invalid
 from trainshed.api.kinds import Kind
 from trainshed.api.objects import Json, is_deleting, labels_of
@@ -31,6 +31,8 @@ SETUP_KINDS = (kinds.NAMESPACE, *QUOTA_KINDS, kinds.NODE)
 
 
 def describe_fault(error: Exception) -> str:
+    if isinstance(error, Invalid):
+        return "; ".join(map(str, error.causes))
     return f"the field {error} is missing" if isinstance(error, KeyError) else str(error)
 
 
@@ -88,6 +90,9 @@ class Setup:
                 yield events.NamespaceUpserted(name, labels) if labels else events.NamespaceRemoved(name)
         else:
             translate, upserted, removed = _QUOTA[kind]
+            if obj:
+                # The scheduler trusts its input, and on Kubernetes only a CRD's schema has checked this.
+                documents.prepare(kind, obj, strict=False)
             spec = translate(obj) if obj else None
             # A LocalQueue's history comes from its status, which we write: it is news only the first time.
             known = replace(spec, consumed={}) if isinstance(spec, LocalQueueSpec) else spec
