@@ -110,6 +110,8 @@ class Supervisor:
         server.setblocking(False)
         self._servers.append(server)
         self._watch(server, partial(self._on_order, server))
+        # The report may have changed between the server's look at it and this moment.
+        self._changed = True
 
     def _on_order(self, server: socket.socket) -> None:
         orders = b""
