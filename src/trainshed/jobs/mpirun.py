@@ -40,7 +40,7 @@ _SSHD = re.compile(r"(^|[\s/;&])sshd($|[\s;&])")
 
 @dataclass(frozen=True, kw_only=True)
 class Mpi(Policy):
-    host_options: tuple[str, ...] = ("-H", "-host", "--host", "-hosts", "--hosts")
+    host_options: tuple[str, ...] = ("-H", "-host", "--host", "-hosts", "--hosts", _RSH)
     decisive: tuple[str, ...] = (LAUNCHER,)
     worker: str
     containers: Mapping[str, str]
