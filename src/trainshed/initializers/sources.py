@@ -101,8 +101,9 @@ def _name_below(prefix: str, key: str) -> str | None:
 def _s3_client(request: Request) -> Any:
     with _extra("s3"):
         import boto3
-    place = {"endpoint_url": request.setting("ENDPOINT"), "region_name": request.setting("REGION")}
     session = boto3.Session(request.setting("ACCESS_KEY_ID"), request.setting("SECRET_ACCESS_KEY"))
+    region = request.setting("REGION") or session.region_name or "us-east-1"
+    place = {"endpoint_url": request.setting("ENDPOINT"), "region_name": region}
     if role := request.setting("ROLE_ARN"):
         granted = session.client("sts", **place).assume_role(RoleArn=role, RoleSessionName="trainshed")["Credentials"]
         session = boto3.Session(granted["AccessKeyId"], granted["SecretAccessKey"], granted["SessionToken"])

@@ -27,6 +27,7 @@ if not importlib.util.find_spec("pip") and os.path.isdir(bundled):
     sites += [os.path.join(bundled, name) for name in os.listdir(bundled) if name.startswith("pip-")]
 print("\\n" + json.dumps({
     "program": os.path.realpath(getattr(sys, "_base_executable", sys.executable)),
+    "folder": os.path.realpath(os.path.dirname(sys.executable)),
     "version": "%d.%d" % sys.version_info[:2],
     "packages": sysconfig.get_path("purelib", "posix_prefix", {"base": "."}),
     "sites": sites,
@@ -55,6 +56,9 @@ _PATIENCE = 60
 @dataclass(frozen=True)
 class Python:
     program: str
+    """The real file, outside any virtual environment."""
+    folder: str
+    """Where it is started from, which tells one virtual environment from another."""
     version: str
     packages: str
     """Where an environment keeps its packages, from its top."""
@@ -64,21 +68,27 @@ class Python:
 
 class Pythons:
     def __init__(self) -> None:
-        self._known: dict[tuple[object, ...], Python] = {}
+        self._asked: dict[tuple[object, ...], asyncio.Task[Python | None]] = {}
 
     async def on_path(self, environment: dict[str, str]) -> Python | None:
         """Raises CannotStart."""
         folders = filter(os.path.isabs, os.get_exec_path(environment))
-        candidates = (os.path.join(folder, name) for folder in folders for name in ("python", "python3"))
+        candidates = (os.path.join(folder, name) for folder in folders for name in ("python3", "python"))
         program = next(filter(shutil.which, candidates), None)
         if program is None:
             return None
         settings = {(name, value) for name, value in environment.items() if name.startswith(("PYTHON", "HOME"))}
         key = (program, os.lstat(program).st_mtime_ns, os.stat(program).st_ino, frozenset(settings))
-        # A script, such as one of pyenv's shims, may pick another Python each time.
-        if key not in self._known or _head(program).startswith(b"#!"):
-            self._known[key] = await asyncio.to_thread(_ask, program, environment)
-        return self._known[key]
+        if key not in self._asked:
+            self._asked[key] = asyncio.create_task(asyncio.to_thread(_ask, program, environment))
+        python = None
+        try:
+            python = await self._asked[key]
+        finally:
+            # A script, such as one of pyenv's shims, may pick another Python next time.
+            if python is None or _head(program).startswith(b"#!"):
+                self._asked.pop(key, None)
+        return python
 
 
 def layer(python: Python, top: Path, path: str) -> tuple[dict[Path, Entry], dict[str, str]]:
@@ -98,7 +108,7 @@ def layer(python: Python, top: Path, path: str) -> tuple[dict[Path, Entry], dict
         runner = top / f"run-{number}"
         entries[runner] = _text(f'#!/bin/sh\nexec {own} {shlex.quote(folder)}/"${{0##*/}}" "$@"\n', 0o755)
         if os.path.isdir(folder):
-            names = _python_scripts(folder, os.stat(folder).st_mtime_ns, python.program)
+            names = _python_scripts(folder, os.stat(folder).st_mtime_ns, python.program, python.folder)
             entries |= dict.fromkeys((programs / name for name in names), Link(runner))
     for suffix in ("", "3", python.version):
         entries[programs / f"python{suffix}"] = Link(Path(python.program))
@@ -106,25 +116,28 @@ def layer(python: Python, top: Path, path: str) -> tuple[dict[Path, Entry], dict
     return entries, {"PATH": f"{programs}:{path}", "VIRTUAL_ENV": str(top), "PIP_USER": "false"}
 
 
-def _ask(program: str, environment: dict[str, str]) -> Python:
+def _ask(program: str, environment: dict[str, str]) -> Python | None:
+    """None if it does not run. It then installs nothing either, and a job that is not Python's must still start."""
     command = [program, "-c", _QUESTION]
     try:
         answer = subprocess.run(command, env=environment, input=b"", capture_output=True, timeout=_PATIENCE, check=True)
         return Python(**json.loads(answer.stdout.rstrip().rpartition(b"\n")[2]))
-    except (OSError, ValueError, subprocess.SubprocessError) as error:
-        said = os.fsdecode(getattr(error, "stderr", None) or b"").strip().rpartition("\n")[2]
-        raise CannotStart(
-            f"{program}, the first Python on the job's PATH, does not work as Python 3: {said}"
-        ) from error
+    except subprocess.TimeoutExpired as error:
+        raise CannotStart(f"{program}, the first Python on the job's PATH, took over {_PATIENCE}s to start") from error
+    except (OSError, ValueError, subprocess.CalledProcessError):
+        return None
 
 
 @lru_cache(maxsize=64)
-def _python_scripts(folder: str, modified: int, program: str) -> list[str]:
+def _python_scripts(folder: str, modified: int, program: str, home: str) -> list[str]:
     """The scripts in a folder that this Python runs. `modified` only keeps the cache current."""
 
     def is_ours(name: str) -> bool:
         found = _INTERPRETER.match(_head(os.path.join(folder, name)))
-        return found is not None and os.path.realpath(os.fsdecode(found[1] or found[2]).strip("\"'")) == program
+        if found is None:
+            return False
+        named = os.fsdecode(found[1] or found[2]).strip("\"'")
+        return os.path.realpath(os.path.dirname(named)) == home and os.path.realpath(named) == program
 
     return list(filter(is_ours, os.listdir(folder)))
 

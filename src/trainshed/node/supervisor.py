@@ -216,7 +216,8 @@ class Supervisor:
             return
         if health.pid is not None:
             # The id is still the probe's: it is our child, and has not been reaped.
-            os.killpg(health.pid, signal.SIGKILL)
+            with suppress(OSError):
+                os.killpg(health.pid, signal.SIGKILL)
             health.due = math.inf
             return
         container = running.container if probe.in_container else replace(running.container, mounts=[], folder="/")

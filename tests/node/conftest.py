@@ -1,0 +1,1 @@
+from tests.node.pods import anyones_api, api  # noqa: F401
