@@ -24,7 +24,9 @@ _NO_EFFECT = {
     ),
     "all pods run on this one machine": "podAffinity podAntiAffinity topologySpreadConstraints",
     "Trainshed schedules by queue and priority class": "schedulerName priority preemptionPolicy",
-    f"a volume is a folder on the server's disk, and {SHARED_MEMORY} is the machine's own": "sizeLimit medium ephemeral recursiveReadOnly",
+    f"a volume is a folder on the server's disk, and {SHARED_MEMORY} is the machine's own": (
+        "sizeLimit medium ephemeral recursiveReadOnly"
+    ),
     "a claim starts as an empty folder on the server's disk": "volumeName dataSource dataSourceRef storageClassName",
 }
 _REASONS = {field: reason for reason, fields in _NO_EFFECT.items() for field in fields.split()}
