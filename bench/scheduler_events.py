@@ -113,9 +113,8 @@ def main() -> None:
         kind, event = bench.next_event()
         times[kind].append(1000 * bench.send(event))
     times["all"] = [each for some in times.values() for each in some]
-    print(
-        f"{bench.preemptions} preemptions; CPU time in ms\n{'event':10} {'count':>6} {'median':>8} {'p99':>8} {'max':>8}"
-    )
+    print(f"{bench.preemptions} preemptions; CPU time in ms")
+    print(f"{'event':10} {'count':>6} {'median':>8} {'p99':>8} {'max':>8}")
     for kind, some in times.items():
         p99 = sorted(some)[len(some) * 99 // 100]
         print(f"{kind:10} {len(some):6} {statistics.median(some):8.2f} {p99:8.2f} {max(some):8.2f}")

@@ -166,7 +166,7 @@ class Chaos:
 def check_victims(world, scheduler, preemptions):
     """The preemptor fits without its victims; each was borrowing if it had to be; and none could have stayed."""
     uid = preemptions[0].cause.preemptor
-    if sum(wait is Wait.VICTIMS for wait in world.reported.values()) > 1:
+    if [other for other, wait in world.reported.items() if wait is Wait.VICTIMS] != [uid]:
         return
     admission, spec = scheduler.why(uid).admission, world.workloads[uid]
     ours, need = world.queues[admission.cluster_queue], world.charge(uid, admission)
@@ -176,8 +176,11 @@ def check_victims(world, scheduler, preemptions):
         free = world.free(place.node, staying | {uid: admission})
         assert all(free[resource] >= 0 for resource, amount in wanted.requests.items() if amount)
     everyone = staying | {e.uid: world.admissions[e.uid] for e in preemptions}
-    # Reclaiming at any priority is for those who end within their own quota.
-    nominal_pass = any(e.cause.rule is not Rule.IN_QUEUE for e in preemptions) and not world.settings.fair_sharing
+    # Kueue's nominal pass also takes the victims without which the preemptor would have to borrow.
+    nominal_pass = not world.settings.fair_sharing and any(
+        e.cause.rule is Rule.RECLAIM or (e.cause.cells and ours.preemption.while_borrowing is Preempt.NEVER)
+        for e in preemptions
+    )
     for eviction in preemptions:
         theirs = world.queues[world.admissions[eviction.uid].cluster_queue]
         shared = {account.name for account in world.ancestry(ours)}

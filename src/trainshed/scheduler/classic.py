@@ -26,7 +26,7 @@ def passes(preemptor: Preemptor) -> Iterator[Pass]:
         if next(nominal.first_tier(), None):
             order.append(nominal)
         elif next(nominal.second_tier(), None) or any(v.queue is not queue for v in preemptor.promised()):
-            order.insert(0 if never_borrows else 1, nominal)
+            order.insert(0 if never_borrows and preemptor.short else 1, nominal)
     return (each for each in order if preemptor.could_free_enough(max(each.first_reach, each.second_reach)))
 
 

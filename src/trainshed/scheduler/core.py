@@ -36,7 +36,8 @@ class Scheduler:
             if cycles == max_cycles or not state.wakeups.busy:
                 break
             state.wakeups.advance(state.now)
-            Cycle(state).run()
+            if state.wakeups.stirred:
+                Cycle(state).run()
             cycles += 1
         upkeep.stop_gangs(state)
         if state.unreported:

@@ -30,6 +30,7 @@ def carry_out(state: State, planner: Planner, plan: Plan) -> None:
         return
     evictions = planner.evictions(plan)
     for victim in plan.victims.rules:
+        state.displaced.setdefault(workload.uid, set()).add(victim.uid)
         if victim.phase is Phase.PROMISED:
             state.release(victim)
     for eviction in evictions:
@@ -183,7 +184,7 @@ class Cycle:
 
     def _rest_if_calm(self, tree: Tree) -> None:
         """A head that a StrictFIFO head keeps from its quota would be skipped for ever; give each flavor a turn."""
-        if tree in self.progressed:
+        if tree in self.progressed and any(map(head_of, tree.ready)):
             tree.idle_cycles = 0
             return
         heads = self.unsettled.get(tree, [])

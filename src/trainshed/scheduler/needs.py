@@ -7,7 +7,7 @@ from trainshed.scheduler.lines import Shape
 from trainshed.scheduler.nodes import Node, Request, add, room
 from trainshed.scheduler.preemptor import borrowing_reach, reach
 from trainshed.scheduler.queues import NOBODY, ClusterQueue, Tree
-from trainshed.scheduler.quota import Share
+from trainshed.scheduler.quota import PRESENT, Share
 from trainshed.scheduler.reasons import Wait
 from trainshed.scheduler.specs import Cell, Settings
 from trainshed.scheduler.workloads import Phase, Rank
@@ -37,13 +37,18 @@ class Need(NamedTuple):
         if tree.stale:
             tree.index_borrowers()
         for cell, amount in self.quota:
-            if amount <= 0 or tree.root.available(cell) + tree.borrowed.below(cell, self.reach) >= amount:
+            free = (
+                min(tree.root.unused(cell), tree.root.unused(cell, PRESENT))
+                if tree.evicting
+                else tree.root.unused(cell)
+            )
+            if amount <= 0 or free + tree.borrowed.below(cell, self.reach) >= amount:
                 return True
         return False
 
     def met_by(self, node: Node, own: ClusterQueue | None = None, own_reach: int = NOBODY) -> bool:
         """Whether the node could take a pod, without the tenants that might be preempted."""
-        free = node.planned
+        free = node.free
         if self.reach != NOBODY or own:
             free = dict(free)
             for tenant in node.tenants:
@@ -95,8 +100,8 @@ def assess(shape: Shape, standing: Standing, settings: Settings, now: int) -> tu
     for usages in demand.usable:
         within = covered = False
         for usage in usages:
-            within = within or all([amount <= cells[cell].unused for cell, amount in usage.items()])
-            covered = covered or all([amount <= cells[cell].rightful for cell, amount in usage.items()])
+            within = within or all(amount <= cells[cell].unused for cell, amount in usage.items())
+            covered = covered or all(amount <= cells[cell].rightful for cell, amount in usage.items())
         borrows, rightful = borrows or not within, rightful and covered
     if now < queue.preempts_from(spec) or not queue.parent:
         others = NOBODY

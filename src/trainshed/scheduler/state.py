@@ -107,11 +107,7 @@ class State:
 
     def evict(self, eviction: Evict) -> None:
         cause = eviction.cause
-        preemptor = cause.preemptor if isinstance(cause, Preempted) else None
-        workload = self.workloads[eviction.uid]
-        self.mark_evicting(workload, preemptor)
-        if preemptor:
-            self.displaced.setdefault(preemptor, set()).add(eviction.uid)
+        self.mark_evicting(self.workloads[eviction.uid], cause.preemptor if isinstance(cause, Preempted) else None)
         self.effects.append(eviction)
 
     def mark_evicting(self, workload: Workload, preemptor: str | None) -> None:

@@ -21,6 +21,8 @@ from trainshed.scheduler.reasons import Wait
 from trainshed.scheduler.specs import Settings
 
 _TURN = itemgetter(0)
+_PATIENCE = 8
+"""A need is only a bound. After this many failures in one file, a sweep takes the bound to be loose."""
 
 
 class Files:
@@ -90,6 +92,8 @@ class Sweep:
 
     def _first(self, need: Need) -> tuple[Turn, Shape] | None:
         failed = self.failed.get(need, ())
+        if len(failed) >= _PATIENCE:
+            return None
         return next((e for e in self.files.under(need) if e[1].kind not in failed and e[1] not in failed), None)
 
 
