@@ -117,7 +117,7 @@ class Shed:
         try:
             eventually(reached)
         except AssertionError:
-            raise AssertionError(f"{name} never reached {wanted}: {json.dumps(last, indent=1)}") from None
+            raise AssertionError(f"{name} never reached {wanted}: {last}") from None
         return last
 
     def read(self, name):

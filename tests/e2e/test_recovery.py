@@ -125,7 +125,8 @@ def test_r2_a_cancel_and_an_eviction_that_were_only_recorded_are_carried_out(she
     shed.kill()
     with stored(shed) as store:
         store.replace(TRAIN_JOB, with_annotations(store.get(TRAIN_JOB, "cancelled", "default"), {keys.CANCEL: "true"}))
-        store.replace_status(WORKLOAD, status.preempted(store.all(WORKLOAD)[1], "InClusterQueue", "why", time.time()))
+        victim = store.all(WORKLOAD)[1]
+        store.replace_status(WORKLOAD, status.preempted(victim, "another", "InClusterQueue", "why", time.time()))
 
     shed.serve(*OPTIONS)
 
