@@ -82,13 +82,14 @@ def _too_deep() -> BadRequest:
 
 def _from_yaml(data: bytes) -> Any:
     try:
-        found = manifests.parse(data, "body")
+        found = manifests.values(data, "body")
     except manifests.ManifestError as error:
         raise BadRequest(str(error)) from error
     if len(found) != 1:
         raise BadRequest(f"the request's body holds {len(found)} documents; send one in each request")
-    check_depth(found[0].document)
-    return found[0].document
+    [(_, value)] = found
+    check_size(len(msgspec.json.encode(value)))  # Aliases multiply it.
+    return value
 
 
 def _repeated_keys(data: bytes) -> list[str]:
@@ -99,5 +100,5 @@ def _repeated_keys(data: bytes) -> list[str]:
         if len(dict(pairs)) < len(pairs):
             repeated.extend(key for key, count in Counter(key for key, _ in pairs).items() if count > 1)
 
-    json.loads(data, object_pairs_hook=note)
+    json.loads(data, object_pairs_hook=note, parse_int=str)
     return repeated

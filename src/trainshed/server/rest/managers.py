@@ -46,14 +46,14 @@ class FieldConflict(Conflict):
 def apply(call: Call, live: Json, applied: Json) -> Json:
     """The object as the apply leaves it. `live` is empty if there is none yet."""
     me = _Manager(call.manager, "Apply")
-    tree, wanted_tree = fields.to_tree(live), fields.to_tree(applied)
-    current, wanted = _managed(call, tree), _managed(call, wanted_tree)
+    tree, wanted_tree = (fields.to_tree(_part(call, version)) for version in (live, applied))
+    current, wanted = _managed(tree), _managed(wanted_tree)
     owned = _owned(call, live) or ({} if call.subresource else {_BEFORE_FIRST_APPLY: set(current)})
     mine = owned.pop(me, set())
 
     follows_client_side = me.name == "kubectl" and not call.subresource and LAST_APPLIED in annotations_of(live)
     if follows_client_side:
-        before = _managed(call, fields.to_tree(last_applied(live)))
+        before = _managed(fields.to_tree(_part(call, last_applied(live))))
         inherited = {path for path, value in before.items() if current.get(path) == value}
         mine |= inherited
         owned = {who: paths - inherited if who.operation == "Update" else paths for who, paths in owned.items()}
@@ -65,12 +65,14 @@ def apply(call: Call, live: Json, applied: Json) -> Json:
         untracked = {_CONTROLLERS: set(current).difference(mine, *owned.values())} if call.subresource else {}
         _check_conflicts(owned | untracked, _altered(current, wanted))
     _remove_dropped(tree, mine, set(wanted).union(*owned.values()))
-    tree = fields.merge(tree, _part(call, wanted_tree))
+    tree = fields.merge(tree, wanted_tree)
 
-    doc: Json = fields.from_tree(tree)
+    doc: Json = (live if call.subresource else {}) | fields.from_tree(tree)
     if follows_client_side and isinstance(annotations_of(applied), dict):
         doc = with_last_applied(doc, applied)  # So that going back to client-side apply works too.
-    lost = _lost(current, _managed(call, tree))
+        # Or kubectl claims it in a second request, whose answer it prints: in a dry run, the unchanged object.
+        owned[_Manager("kubectl-last-applied", "Apply")] = {_LAST_APPLIED}
+    lost = _lost(current, _managed(tree))
     return _recorded(call, live, doc, {who: paths - lost for who, paths in owned.items()} | {me: set(wanted)})
 
 
@@ -78,25 +80,23 @@ def update(call: Call, live: Json, doc: Json) -> Json:
     """The document of any other write, with the fields that it changes made its manager's."""
     owned = _owned(call, live)
     if owned:
-        before, after = (_managed(call, fields.to_tree(version)) for version in (live, doc))
+        before, after = (_managed(fields.to_tree(_part(call, version))) for version in (live, doc))
         lost, me = _lost(before, after), _Manager(call.manager, "Update")
         owned = {who: paths - lost for who, paths in owned.items()}
         owned[me] = owned.get(me, set()) | _lost(after, before)
     return _recorded(call, live, doc, owned)
 
 
-def _part(call: Call, tree: Tree) -> Tree:
+def _part(call: Call, doc: Json) -> Json:
     """What a write to this URL has a say in."""
     if not call.subresource:
-        return {step: item for step, item in tree.items() if step != "f:status" or not call.kind.has_status}
-    preconditions = {step: item for step, item in tree["f:metadata"].items() if step in ("f:uid", "f:resourceVersion")}
-    return {"f:metadata": preconditions, "f:status": tree.get("f:status", {})}
+        return {field: value for field, value in doc.items() if field != "status" or not call.kind.has_status}
+    identity = {field: doc["metadata"].get(field) for field in ("name", "namespace", "uid", "resourceVersion")}
+    return {"metadata": identity, "status": doc.get("status")}
 
 
-def _managed(call: Call, tree: Tree) -> dict[Path, Any]:
-    if call.subresource:
-        return fields.values({"f:status": tree.get("f:status", {})})
-    body = {step: item for step, item in _part(call, tree).items() if step not in ("f:apiVersion", "f:kind")}
+def _managed(tree: Tree) -> dict[Path, Any]:
+    body = {step: item for step, item in tree.items() if step not in ("f:apiVersion", "f:kind")}
     metadata = body.pop("f:metadata", None)
     if isinstance(metadata, dict):
         body["f:metadata"] = {step: metadata[step] for step in _MANAGED_METADATA if step in metadata}

@@ -19,10 +19,11 @@ class Selection:
         self.call, self._policy = call, policy
         self._labels = selectors.parse_labels(call.option("labelSelector"))
         self._fields = selectors.parse_fields(call.kind, call.option("fieldSelector"))
+        self._all = not (call.option("labelSelector") or call.option("fieldSelector"))
 
     def pick(self, obj: Json | None) -> Json | None:
         """The object as the caller may see it, if it is selected."""
-        if obj is None or not (self._labels(labels_of(obj)) and self._fields(obj)):
+        if obj is None or not (self._all or (self._labels(labels_of(obj)) and self._fields(obj))):
             return None
         return self._policy.visible(self.call.user, self.call.kind, obj)
 
