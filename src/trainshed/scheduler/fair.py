@@ -1,7 +1,7 @@
 """Preemption under fair sharing: the highest share gives way first."""
 
-from collections import deque
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
+from itertools import filterfalse
 
 from trainshed.scheduler.effects import Rule
 from trainshed.scheduler.preemptor import Pass, Preemptor, allows, reach
@@ -10,7 +10,8 @@ from trainshed.scheduler.quota import Account, Share, Usage
 from trainshed.scheduler.specs import FairStrategy, Preempt
 from trainshed.scheduler.workloads import Phase, Workload
 
-Candidates = dict[ClusterQueue, deque[Workload]]
+Firsts = dict[ClusterQueue, Workload | None]
+"""The next candidate of each queue."""
 
 
 def passes(preemptor: Preemptor, strategies: Sequence[FairStrategy]) -> Iterator[Pass]:
@@ -61,9 +62,9 @@ class FairPass:
 
     def candidates(self) -> Iterator[Workload]:
         def from_the_top(queue: ClusterQueue) -> tuple[list[Share], bool]:
-            return [self._share(account) for account in reversed(queue.path)], queue is not self.queue
+            return [self._remembered_share(account) for account in reversed(queue.path)], queue is not self.queue
 
-        for queue in sorted(self.targets, key=from_the_top, reverse=True):
+        for queue in sorted(self._reachable(), key=from_the_top, reverse=True):
             yield from self._of(queue)
 
     def rule(self, victim: Workload) -> Rule | None:
@@ -72,41 +73,46 @@ class FairPass:
             and all(account.borrowing for account in victim.queue.below(self.queue))
         ):
             return None
-        return self._rule(victim, self.strategies)
+        return self._rule(victim, self.strategies, self._share)
 
-    def _rule(self, victim: Workload, strategies: Sequence[FairStrategy]) -> Rule | None:
+    def _rule(
+        self, victim: Workload, strategies: Sequence[FairStrategy], share: Callable[[Account], Share]
+    ) -> Rule | None:
         if victim.queue is self.queue:
             return Rule.IN_QUEUE
         if self.reclaims:
             return Rule.RECLAIM
-        ours, theirs = self._share(self.queue.below(victim.queue)[-1]), victim.queue.below(self.queue)[-1]
-        before, after = theirs.share(), share_with(theirs, victim.queue, victim.usage, -1)
+        ours, theirs = share(self.queue.below(victim.queue)[-1]), victim.queue.below(self.queue)[-1]
+        before = share(theirs)
+        if ours > before:
+            return None
+        # Losing a victim cannot raise a share, so the final one matters only if the initial one does not settle it.
+        settled = ours < before and FairStrategy.INITIAL_SHARE in strategies
+        after = before if settled else share_with(theirs, victim.queue, victim.usage, -1)
         return Rule.FAIR_SHARING if any(_passes(s, ours, before, after) for s in strategies) else None
 
     def victims(self, gone: Container[Workload]) -> Iterator[tuple[Workload, Rule]]:
-        self._shares.clear()
-        left: Candidates = {}
-        for queue in self._reachable():
-            if found := deque(victim for victim in self._of(queue) if victim not in gone):
-                left[queue] = found
-        refused: Candidates = {}
-        while target := self._target(left):
-            while left[target]:
-                victim = left[target].popleft()
-                if rule := self._rule(victim, self.strategies[:1]):
+        rest = {queue: filterfalse(gone.__contains__, self._of(queue)) for queue in self._reachable()}
+        firsts: Firsts = {queue: next(others, None) for queue, others in rest.items()}
+        refused: Firsts = {}
+        while target := self._target(firsts):
+            while victim := firsts[target]:
+                firsts[target] = next(rest[target], None)
+                if rule := self._rule(victim, self.strategies[:1], self._remembered_share):
                     yield victim, rule
                     self._forget(target)
                     break
-                refused.setdefault(target, deque()).append(victim)
+                refused.setdefault(target, victim)
         # Kueue's second round tests the initial share, whichever strategy is listed second.
         while len(self.strategies) > 1 and (target := self._target(refused)):
-            victim = refused.pop(target)[0]
-            if rule := self._rule(victim, [FairStrategy.INITIAL_SHARE]):
+            victim = refused.pop(target)
+            if victim and (rule := self._rule(victim, [FairStrategy.INITIAL_SHARE], self._remembered_share)):
                 yield victim, rule
                 self._forget(target)
 
     def _reachable(self) -> list[ClusterQueue]:
         """Leave out the queues whose share is too low already, if no victim can lower the preemptor's."""
+        self._shares.clear()
         if self.reclaims or any(other.parent is not self.queue.path[-1] for other in self.targets):
             return self.targets
         queue, usage = self.queue, self.preemptor.usage
@@ -118,13 +124,13 @@ class FairPass:
         for account in queue.path:
             self._shares.pop(account, None)
 
-    def _target(self, candidates: Candidates) -> ClusterQueue | None:
+    def _target(self, firsts: Firsts) -> ClusterQueue | None:
         """Descend by the highest share. On a tie a cohort goes first, and then the queue with the first victim."""
         own = self.queue.path
         queues = [
             queue
-            for queue, victims in candidates.items()
-            if victims and all(a in own or self._remembered_share(a)[1] or a.borrowing for a in queue.path)
+            for queue, victim in firsts.items()
+            if victim and all(a in own or self._remembered_share(a)[1] or a.borrowing for a in queue.path)
         ]
         depth = 1
         while len(queues) > 1:
@@ -133,7 +139,7 @@ class FairPass:
             queues = [queue for queue in queues if self._remembered_share(queue.path[-depth]) == highest]
             cohort = next((queue.path[-depth] for queue in queues if len(queue.path) > depth), None)
             if cohort is None:
-                return min(queues, key=lambda queue: self._turn(candidates[queue][0]))
+                return min(filter(None, map(firsts.get, queues)), key=self._turn).queue
             queues = [queue for queue in queues if cohort in queue.path]
         return queues[0] if queues else None
 
