@@ -5,6 +5,10 @@ HOSTNAME = "kubernetes.io/hostname"
 SHARED = "trainshed"
 """The root Cohort and the flavor of the queues that `trainshed queue` makes."""
 
+SYSTEM_NAMESPACE = "trainshed-system"
+INFO = "trainshed-info"
+"""On Kubernetes, the ConfigMap in which the operator tells the commands how it is set up."""
+
 # Labels that users put on jobs.
 QUEUE_NAME = "kueue.x-k8s.io/queue-name"
 PRIORITY_CLASS = "kueue.x-k8s.io/priority-class"

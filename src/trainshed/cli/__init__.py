@@ -14,6 +14,7 @@ _MODULES = {
     "manifests": ("apply", "delete"),
     "render": ("render",),
     "serve": ("serve", "stop", "kubeconfig"),
+    "install": ("manifests",),
 }
 
 

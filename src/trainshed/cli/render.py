@@ -33,7 +33,7 @@ def print_manifests(objects: list[Json], output: str) -> None:
 @files
 @click.argument("more", metavar="[PATH]...", nargs=-1)
 @options.namespace
-@click.option("-o", "--output", type=click.Choice(["yaml", "json"]), default="yaml", show_default=True)
+@options.document_format
 def render(paths: tuple[str, ...], more: tuple[str, ...], namespace: str, output: str) -> None:
     """Print the pods that jobs would get on Kubernetes. It needs no server.
 

@@ -9,6 +9,7 @@ from contextlib import suppress
 import click
 
 from trainshed import home
+from trainshed.cli import options
 from trainshed.cli.client import ALREADY_SERVING, Client, Json
 from trainshed.cli.printing import as_json, warn
 
@@ -84,7 +85,7 @@ def stop() -> None:
 
 
 @click.command()
-@click.option("-o", "--output", type=click.Choice(["yaml", "json"]), default="yaml", show_default=True)
+@options.document_format
 def kubeconfig(output: str) -> None:
     """Print a kubeconfig, for kubectl and the Kubeflow SDK.
 

@@ -1,0 +1,13 @@
+# The operator's image:  podman build -t REGISTRY/trainshed:TAG .
+FROM docker.io/library/python:3.11-slim AS build
+COPY pyproject.toml README* /source/
+COPY src /source/src
+RUN python -m venv /opt/trainshed && /opt/trainshed/bin/pip install --no-cache-dir /source
+
+FROM docker.io/library/python:3.11-slim
+COPY --from=build /opt/trainshed /opt/trainshed
+ENV PATH=/opt/trainshed/bin:$PATH
+USER 65532:65532
+EXPOSE 8081 10443
+ENTRYPOINT ["trainshed"]
+CMD ["operator", "--in-cluster"]

@@ -1,0 +1,1 @@
+"""Trainshed on Kubernetes."""
