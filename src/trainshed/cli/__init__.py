@@ -4,6 +4,7 @@ import importlib
 
 import click
 
+from trainshed.cli import options
 from trainshed.home import HomeError
 
 _MODULES = {
@@ -16,6 +17,7 @@ _MODULES = {
     "serve": ("serve", "stop", "kubeconfig"),
     "install": ("manifests",),
 }
+_WITHOUT_CLUSTER = ("render", "serve", "stop", "kubeconfig", "manifests")
 
 
 class _Commands(click.Group):
@@ -38,13 +40,19 @@ class _Commands(click.Group):
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
 @click.version_option(package_name="trainshed")
-def trainshed() -> None:
+@options.cluster
+@click.pass_context
+def trainshed(ctx: click.Context) -> None:
     """Share GPUs between teams that train models.
 
     \b
     Start with:
       trainshed run --nodes 2 --gpus 1 -- torchrun train.py
     """
+    if chosen := ctx.meta.get(options.CLUSTER):
+        if ctx.invoked_subcommand in _WITHOUT_CLUSTER:
+            raise click.UsageError(f"`{ctx.invoked_subcommand}` talks to no cluster; leave out --{next(iter(chosen))}")
+        ctx.default_map = {"operator": chosen}
 
 
 def main() -> None:

@@ -6,7 +6,7 @@ from typing import NoReturn
 
 import click
 
-from trainshed.cli.client import Client, Json, Refusal, job_path
+from trainshed.cli.client import Client, Json, Refusal
 from trainshed.cli.output import Output, last_lines
 from trainshed.cli.printing import counted, note, plain, span
 
@@ -15,13 +15,13 @@ INTERRUPTED = 130
 _EXIT_CODES = {"Succeeded": 0, "TimedOut": 124, "Cancelled": 143}
 
 
-def versions(client: Client, namespace: str, name: str) -> Iterator[Json]:
+def versions(client: Client, name: str) -> Iterator[Json]:
     """The job as it is now, and again after each change, up to its end."""
-    job = client.get(job_path(namespace, name))
+    job = client.job(name)
     yield job
     while job["state"] not in FINAL_STATES:
         try:
-            later = client.get(job_path(namespace, f"{job['kind']}/{job['name']}"), after=job["version"])
+            later = client.job(f"{job['kind']}/{job['name']}", after=job["version"])
         except Refusal as refusal:
             if refusal.status["code"] != 404:
                 raise
@@ -31,18 +31,17 @@ def versions(client: Client, namespace: str, name: str) -> Iterator[Json]:
         yield (job := later)
 
 
-def attach(client: Client, namespace: str, name: str, output: Output | None) -> Json:
+def attach(client: Client, name: str, output: Output | None) -> Json:
     """Returns the job once it has ended. Ctrl-C leaves it running."""
     story = _Story(client, output)
     try:
-        for job in versions(client, namespace, name):
+        for job in versions(client, name):
             story.tell(job)
     except KeyboardInterrupt:
-        where = "" if namespace == "default" else f" -n {namespace}"
         click.echo(
             f"\nDetached; job {name} goes on.\n"
-            f"  Follow it:  trainshed logs -f{where} {name}\n"
-            f"  Cancel it:  trainshed cancel{where} {name}",
+            f"  Follow it:  trainshed logs -f{client.flags} {name}\n"
+            f"  Cancel it:  trainshed cancel{client.flags} {name}",
             err=True,
         )
         sys.exit(INTERRUPTED)
@@ -67,7 +66,7 @@ class _Story:
         if job["state"] == "Held":
             self._once("held", number, f"{job['name']} is on hold; `trainshed release {job['name']}` queues it again.")
         elif job["state"] == "Queued" and job["message"] and ("waits", number) not in self._said:
-            explanation = self._client.get(job_path(job["namespace"], f"{job['kind']}/{job['name']}") + "/why")
+            explanation = self._client.why(f"{job['kind']}/{job['name']}")
             if explanation := explanation["explanation"]:
                 self._once("waits", number, f"{job['name']} is waiting: {explanation['summary']}")
 
@@ -104,7 +103,7 @@ def summary(client: Client, job: Json) -> str:
     if job["state"] != "Failed":
         return text + "."
     text += f": {job['message']}."
-    if job["attempts"] and (lines := last_lines(client, job, job["attempts"][-1])):
+    if job["attempts"] and (lines := last_lines(client, job["attempts"][-1])):
         text += " Its last lines:" + "".join(f"\n  | {line.expandtabs()}" for line in lines)
     return plain(click.unstyle(text))
 

@@ -1,4 +1,4 @@
-"""Requests to the embedded server, which is started if it is not running."""
+"""What the commands ask, and how they ask it of the embedded server, which is started if it is not running."""
 
 import json
 import os
@@ -7,12 +7,13 @@ import sys
 import time
 from collections.abc import Iterator
 from http.client import HTTPConnection, HTTPException, HTTPResponse
-from typing import Any
+from typing import Any, Protocol
 from urllib.parse import quote, urlencode
 
 import click
 
 from trainshed import home
+from trainshed.cli import options
 from trainshed.files import socket_address
 
 Json = dict[str, Any]
@@ -35,10 +36,93 @@ class Disconnected(click.ClickException):
         super().__init__("the server ended before it answered, so this may or may not have been done; try again")
 
 
-class Client:
-    def __init__(self) -> None:
+class Client(Protocol):
+    """Answers are those of `server.views` and `server.desk`. Any method may raise Refusal."""
+
+    namespace: str
+    flags: str
+    """What the user must add to another command, to reach the same place."""
+    is_local: bool
+
+    def jobs(self, *, everywhere: bool) -> list[Json]: ...
+
+    def listing(self, what: str) -> list[Json]:
+        """Of queues, nodes or runtimes."""
+
+    def gpus(self) -> int:
+        """How many the nodes have."""
+
+    def job(self, name: str, *, after: str | None = None) -> Json:
+        """With `after`, the answer waits a while for the job to change from that version."""
+
+    def why(self, name: str) -> Json: ...
+
+    def order(self, verb: str, name: str) -> Json:
+        """Cancel, hold or release a job."""
+
+    def queue(self, verb: str, name: str, gpus: int | None = None) -> None: ...
+
+    def apply(self, documents: list[Json], *, dry_run: bool, create_only: bool, in_folder: bool) -> list[Json]: ...
+
+    def delete(self, documents: list[Json]) -> list[Json]: ...
+
+    def log(self, pod: str, container: str, *, follow: bool, tail: int | None = None) -> Iterator[bytes]:
+        """A container's output. Raises Disconnected if it is cut short."""
+
+
+def connect(namespace: str | None = None) -> Client:
+    """Kubernetes is used only when asked for: KUBECONFIG and ~/.kube/config alone choose nothing."""
+    ctx = click.get_current_context()
+    chosen = ctx.meta.get(options.CLUSTER, {})
+    kubeconfig = chosen.get("kubeconfig") or os.environ.get("TRAINSHED_KUBECONFIG")
+    if not kubeconfig and not chosen:
+        return EmbeddedClient(namespace)
+
+    from trainshed.cli.kubernetes.client import KubernetesClient
+
+    client = KubernetesClient(kubeconfig, chosen, namespace)
+    ctx.call_on_close(client.close)
+    return client
+
+
+class EmbeddedClient:
+    is_local = True
+
+    def __init__(self, namespace: str | None = None) -> None:
         self.home = home.locate()
+        self.namespace = "default" if namespace is None else namespace
+        self.flags = "" if self.namespace == "default" else f" -n {namespace}"
         self._has_connected = False
+
+    def jobs(self, *, everywhere: bool) -> Any:
+        return self.get("/jobs", namespace=None if everywhere else self.namespace)
+
+    def listing(self, what: str) -> Any:
+        return self.get(f"/{what}")
+
+    def gpus(self) -> int:
+        return sum(node["gpus"] for node in self.listing("nodes"))
+
+    def job(self, name: str, *, after: str | None = None) -> Any:
+        return self.get(self._job_path(name), after=after)
+
+    def why(self, name: str) -> Any:
+        return self.get(f"{self._job_path(name)}/why")
+
+    def order(self, verb: str, name: str) -> Any:
+        return self.post(f"{self._job_path(name)}/{verb}")
+
+    def queue(self, verb: str, name: str, gpus: int | None = None) -> None:
+        self.post(f"/queues/{segment(name)}/{verb}", {"gpus": gpus, "namespace": self.namespace})
+
+    def apply(self, documents: list[Json], *, dry_run: bool, create_only: bool, in_folder: bool) -> Any:
+        from trainshed.api import submission
+
+        batch = {"documents": documents, "namespace": self.namespace, "dry_run": dry_run, "create_only": create_only}
+        return self.post("/apply", batch | {"submission": submission.capture(in_folder=in_folder)})
+
+    def delete(self, documents: list[Json]) -> Any:
+        return self.post("/delete", {"documents": documents, "namespace": self.namespace})
 
     def get(self, path: str, **query: str | None) -> Any:
         """Reading is safe to repeat, so it outlasts a restart of the server."""
@@ -51,12 +135,9 @@ class Client:
     def post(self, path: str, body: object = None) -> Any:
         return self._call("POST", ROOT + path, json.dumps(body).encode())
 
-    def log(
-        self, namespace: str, pod: str, container: str, *, follow: bool, tail: int | None = None
-    ) -> Iterator[bytes]:
-        """A container's output. Raises Disconnected if the server ends first."""
+    def log(self, pod: str, container: str, *, follow: bool, tail: int | None = None) -> Iterator[bytes]:
         query = {"container": container, "follow": "true" if follow else None, "tailLines": tail}
-        response = self._send("GET", f"/api/v1/namespaces/{namespace}/pods/{pod}/log{_query(query)}")
+        response = self._send("GET", f"/api/v1/namespaces/{self.namespace}/pods/{pod}/log{_query(query)}")
         try:
             with response:
                 while data := response.read1(1 << 16):
@@ -68,6 +149,9 @@ class Client:
         if connection := self._try_connecting():
             connection.close()
         return connection is not None
+
+    def _job_path(self, name: str) -> str:
+        return f"/namespaces/{segment(self.namespace)}/jobs/{segment(name)}"
 
     def _call(self, method: str, target: str, body: bytes | None = None) -> Any:
         try:
@@ -141,10 +225,6 @@ class Client:
                     said = output.read().strip().removeprefix("Error: ")
                 raise click.ClickException(f"the server did not start: {said or f'see {log}'}")
             time.sleep(RETRY_INTERVAL)
-
-
-def job_path(namespace: str, name: str) -> str:
-    return f"/namespaces/{segment(namespace)}/jobs/{segment(name)}"
 
 
 def segment(text: str) -> str:

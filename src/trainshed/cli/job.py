@@ -6,7 +6,7 @@ import click
 
 from trainshed.cli import options
 from trainshed.cli.attach import FINAL_STATES, attach, conclude, exit_code, replay, summary
-from trainshed.cli.client import Client, Json, Refusal, job_path
+from trainshed.cli.client import Json, Refusal, connect
 from trainshed.cli.output import Output
 from trainshed.cli.printing import as_json, counted, note, plain, span
 
@@ -17,14 +17,15 @@ from trainshed.cli.printing import as_json, counted, note, plain, span
 @click.option("--rank", type=options.count, help="Only this rank.")
 @click.option("--tail", type=options.count, metavar="N", help="Only the last N lines of each rank and attempt.")
 @options.namespace
-def logs(job: str, follow: bool, rank: int | None, tail: int | None, namespace: str) -> None:
+@options.cluster
+def logs(job: str, follow: bool, rank: int | None, tail: int | None, namespace: str | None) -> None:
     """Print a job's output, from all ranks and attempts."""
-    client = Client()
-    detail = client.get(job_path(namespace, job))
-    if rank is not None and rank >= detail["pods"]:
+    client = connect(namespace)
+    detail = client.job(job)
+    if rank is not None and 0 < detail["pods"] <= rank:
         raise click.ClickException(f"job {job} has no rank {rank}; its ranks are 0 to {detail['pods'] - 1}")
     if follow and detail["state"] not in FINAL_STATES:
-        note(summary(client, attach(client, namespace, job, Output(client, follow=True, rank=rank, tail=tail))))
+        note(summary(client, attach(client, job, Output(client, follow=True, rank=rank, tail=tail))))
     elif detail["attempts"]:
         replay(client, detail, Output(client, follow=False, rank=rank, tail=tail))
     else:
@@ -34,11 +35,12 @@ def logs(job: str, follow: bool, rank: int | None, tail: int | None, namespace: 
 @click.command()
 @click.argument("job")
 @options.namespace
+@options.cluster
 @options.output
-def wait(job: str, namespace: str, output: str) -> None:
+def wait(job: str, namespace: str | None, output: str) -> None:
     """Wait for a job to end, and exit with its code."""
-    client = Client()
-    detail = attach(client, namespace, job, None)
+    client = connect(namespace)
+    detail = attach(client, job, None)
     if output == "json":
         as_json(detail)
         sys.exit(exit_code(detail))
@@ -48,11 +50,12 @@ def wait(job: str, namespace: str, output: str) -> None:
 @click.command()
 @click.argument("job")
 @options.namespace
+@options.cluster
 @options.output
-def why(job: str, namespace: str, output: str) -> None:
+def why(job: str, namespace: str | None, output: str) -> None:
     """Say why a job waits or was stopped, and what would change that."""
-    client = Client()
-    detail = client.get(job_path(namespace, job) + "/why")
+    client = connect(namespace)
+    detail = client.why(job)
     if output == "json":
         as_json(detail)
         return
@@ -84,12 +87,12 @@ def _present(job: Json) -> list[str]:
     )
 
 
-def _order(verb: str, names: tuple[str, ...], namespace: str, done: str) -> None:
+def _order(verb: str, names: tuple[str, ...], namespace: str | None, done: str) -> None:
     """One job's refusal does not spare the others."""
-    client, failed = Client(), False
+    client, failed = connect(namespace), False
     for name in names:
         try:
-            job = client.post(f"{job_path(namespace, name)}/{verb}")
+            job = client.order(verb, name)
         except Refusal as refusal:
             refusal.show()
             failed = True
@@ -105,7 +108,8 @@ _jobs = click.argument("jobs", metavar="JOB...", nargs=-1, required=True)
 @click.command()
 @_jobs
 @options.namespace
-def cancel(jobs: tuple[str, ...], namespace: str) -> None:
+@options.cluster
+def cancel(jobs: tuple[str, ...], namespace: str | None) -> None:
     """End jobs for good. Their logs and checkpoints stay."""
     _order("cancel", jobs, namespace, "cancelled")
 
@@ -113,7 +117,8 @@ def cancel(jobs: tuple[str, ...], namespace: str) -> None:
 @click.command()
 @_jobs
 @options.namespace
-def hold(jobs: tuple[str, ...], namespace: str) -> None:
+@options.cluster
+def hold(jobs: tuple[str, ...], namespace: str | None) -> None:
     """Keep jobs out of their queue, stopping them if they run."""
     _order("hold", jobs, namespace, "held")
 
@@ -121,6 +126,7 @@ def hold(jobs: tuple[str, ...], namespace: str) -> None:
 @click.command()
 @_jobs
 @options.namespace
-def release(jobs: tuple[str, ...], namespace: str) -> None:
+@options.cluster
+def release(jobs: tuple[str, ...], namespace: str | None) -> None:
     """Put held jobs back in their old place in the queue."""
     _order("release", jobs, namespace, "released")

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 import click
 
 from trainshed.cli import options
-from trainshed.cli.client import Client, Json
+from trainshed.cli.client import Json, connect
 from trainshed.cli.printing import as_json, note, span, table
 
 Columns = Mapping[str, Callable[[Json], object]]
@@ -21,13 +21,16 @@ def _show(rows: list[Json], output: str, columns: Columns, if_none: str) -> None
 
 
 @click.command()
-@click.option("-n", "--namespace", help="Only this namespace.")
+@click.option("-n", "--namespace", help="Only this namespace. On Kubernetes the default is the context's.")
+@click.option("-A", "--all-namespaces", is_flag=True, help="Every namespace, on Kubernetes too.")
 @click.option("--queue", help="Only this queue.")
 @click.option("--active", is_flag=True, help="Only jobs that have not ended.")
+@options.cluster
 @options.output
-def jobs(namespace: str | None, queue: str | None, active: bool, output: str) -> None:
+def jobs(namespace: str | None, all_namespaces: bool, queue: str | None, active: bool, output: str) -> None:
     """List jobs, oldest first."""
-    rows = Client().get("/jobs", namespace=namespace)
+    client = connect(namespace)
+    rows = client.jobs(everywhere=all_namespaces or (namespace is None and client.is_local))
     rows = [row for row in rows if queue in (None, row["queue"]) and not (active and row["finished"])]
     several_namespaces, several_owners = (len({row[key] for row in rows}) > 1 for key in ("namespace", "owner"))
     columns: Columns = {
@@ -55,10 +58,11 @@ def progress(report: Json) -> str:
 
 
 @click.command()
+@options.cluster
 @options.output
 def queues(output: str) -> None:
     """List queues, with their guarantees and use."""
-    rows = Client().get("/queues")
+    rows = connect().listing("queues")
     several_cohorts = len({row["cohort"] for row in rows}) > 1
     columns: Columns = {
         "QUEUE": lambda queue: queue["name"],
@@ -74,6 +78,7 @@ def queues(output: str) -> None:
 
 
 @click.command()
+@options.cluster
 @options.output
 def nodes(output: str) -> None:
     """List machines, with what is requested of them."""
@@ -87,10 +92,11 @@ def nodes(output: str) -> None:
             f"GPU {d['id']} is {d['unavailable']}" for d in node["devices"] if d["unavailable"]
         ),
     }
-    _show(Client().get("/nodes"), output, columns, "No nodes.")
+    _show(connect().listing("nodes"), output, columns, "No nodes.")
 
 
 @click.command()
+@options.cluster
 @options.output
 def runtimes(output: str) -> None:
     """List the runtimes that jobs can name."""
@@ -101,4 +107,4 @@ def runtimes(output: str) -> None:
         "POLICY": lambda runtime: runtime["policy"],
         "NODES": lambda runtime: runtime["nodes"],
     }
-    _show(Client().get("/runtimes"), output, columns, "No runtimes.")
+    _show(connect().listing("runtimes"), output, columns, "No runtimes.")

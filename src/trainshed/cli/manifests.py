@@ -1,11 +1,14 @@
 """`apply` and `delete`."""
 
+from collections.abc import Callable
+from functools import partial
+
 import click
 
-from trainshed.api import manifests, submission
+from trainshed.api import manifests
 from trainshed.api.manifests import Manifest, ManifestError
 from trainshed.cli import options
-from trainshed.cli.client import Client, Json, Refusal, job_path
+from trainshed.cli.client import Json, Refusal, connect
 from trainshed.cli.printing import as_json, plain, warn
 
 files = click.option(
@@ -29,39 +32,42 @@ def read(paths: tuple[str, ...]) -> list[Manifest]:
 @files
 @click.option("--dry-run", is_flag=True, help="Check everything, and store nothing.")
 @options.namespace
+@options.cluster
 @options.output
-def apply(paths: tuple[str, ...], dry_run: bool, namespace: str, output: str) -> None:
+def apply(paths: tuple[str, ...], dry_run: bool, namespace: str | None, output: str) -> None:
     """Create or update what manifests describe: all of it, or none."""
-    batch = {"namespace": namespace, "dry_run": dry_run, "submission": submission.capture(in_folder=False)}
-    _show(_send("apply", read(paths), batch), output, " (dry run)" if dry_run else "")
+    found = read(paths)
+    send = partial(connect(namespace).apply, dry_run=dry_run, create_only=False, in_folder=False)
+    _show(_send(send, found), output, " (dry run)" if dry_run else "")
 
 
 @click.command()
 @click.argument("jobs", metavar="[JOB]...", nargs=-1)
 @files
 @options.namespace
+@options.cluster
 @options.output
-def delete(jobs: tuple[str, ...], paths: tuple[str, ...], namespace: str, output: str) -> None:
+def delete(jobs: tuple[str, ...], paths: tuple[str, ...], namespace: str | None, output: str) -> None:
     """Delete jobs with their logs, or what manifests describe. Checkpoints stay."""
     if not jobs and not paths:
         raise click.UsageError("name a job, or a manifest with -f")
     found = read(paths) if paths else []
+    client = connect(namespace)
     for name in jobs:
-        job = Client().get(job_path(namespace, name))
+        job = client.job(name)
         document = {"apiVersion": job["api_version"], "kind": job["kind"], "metadata": {"name": job["name"]}}
         found.append(Manifest(document, name))
-    _show(_send("delete", found, {"namespace": namespace}), output, "")
+    _show(_send(client.delete, found), output, "")
 
 
-def _send(verb: str, found: list[Manifest], batch: Json) -> list[Json]:
+def _send(send: Callable[[list[Json]], list[Json]], found: list[Manifest]) -> list[Json]:
     try:
-        results: list[Json] = Client().post(f"/{verb}", batch | {"documents": [m.document for m in found]})
+        return send([manifest.document for manifest in found])
     except Refusal as refusal:
         if "faults" not in refusal.status:
             raise
         lines = [line for fault in refusal.status["faults"] for line in located(found[fault["document"]], fault)]
         raise click.ClickException(plain("\n".join(["nothing was changed, because:", *lines]))) from refusal
-    return results
 
 
 def located(manifest: Manifest, status: Json) -> list[str]:

@@ -1,8 +1,34 @@
 """Options that several commands share."""
 
+from collections.abc import Callable
+from typing import Any, TypeVar
+
 import click
 
-namespace = click.option("-n", "--namespace", default="default", show_default=True, help="The namespace.")
+_Command = TypeVar("_Command", bound=Callable[..., Any])
+
+CLUSTER = "trainshed.cluster"
+"""The key in `Context.meta` of the options that choose a cluster."""
+
+
+def _remember(ctx: click.Context, param: click.Parameter, value: str | None) -> None:
+    """`meta` is shared by a command and the groups above it, so an option can stand before or after its name."""
+    if value == "":
+        raise click.BadParameter("is empty; give a name, or leave the option out")
+    if value is not None:
+        ctx.meta.setdefault(CLUSTER, {})[param.name] = value
+
+
+def cluster(command: _Command) -> _Command:
+    for flag, metavar, text in (
+        ("--context", "NAME", "Use the Kubernetes cluster of this kubeconfig context."),
+        ("--kubeconfig", "FILE", "Use a Kubernetes cluster. TRAINSHED_KUBECONFIG does the same."),
+    ):
+        command = click.option(flag, metavar=metavar, help=text, callback=_remember, expose_value=False)(command)
+    return command
+
+
+namespace = click.option("-n", "--namespace", help="The namespace. [default: the context's, or `default`]")
 output = click.option(
     "-o", "--output", type=click.Choice(["text", "json"]), default="text", help="`json` is for programs."
 )

@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 
 from trainshed.cli.client import RETRY_INTERVAL, Client, Disconnected, Json, Refusal
 
@@ -33,7 +34,7 @@ class Output:
                 labels = [str(pod["rank"])] if job["pods"] > 1 and self._rank is None else []
                 labels += [container] if len(pod["containers"]) > 1 else []
                 prefix = f"[{' '.join(labels)}] ".encode() if labels else b""
-                chunks = self._chunks(job["namespace"], pod["name"], container)
+                chunks = self._chunks(pod["name"], container)
                 reader = threading.Thread(target=self._copy, args=(chunks, prefix), daemon=True)
                 reader.start()
                 self._readers.append(reader)
@@ -44,14 +45,14 @@ class Output:
         while self._readers:
             self._readers.pop().join()
 
-    def _chunks(self, namespace: str, pod: str, container: str) -> Iterator[bytes]:
+    def _chunks(self, pod: str, container: str) -> Iterator[bytes]:
         """The whole log once, even if the server restarts on the way."""
         printed, tail = 0, self._tail
         while True:
             try:
                 # Where a tail began cannot be found again, so after a restart it goes on from the end.
                 skip = printed if self._tail is None else 0
-                for data in self._client.log(namespace, pod, container, follow=self._follow, tail=tail):
+                for data in self._client.log(pod, container, follow=self._follow, tail=tail):
                     fresh, skip = data[skip:], max(0, skip - len(data))
                     printed += len(fresh)
                     yield fresh
@@ -89,15 +90,16 @@ class Output:
                 os._exit(141)
 
 
-def last_lines(client: Client, job: Json, attempt: Json) -> list[str]:
+def last_lines(client: Client, attempt: Json) -> list[str]:
     """How the output of the rank that failed first ends."""
     pod = next((pod for pod in attempt["pods"] if pod["name"] == attempt["failed_pod"]), None)
     if pod is None:
         return []
     container = pod["failed_container"] or pod["containers"][-1]
     data = b""
-    for chunk in client.log(job["namespace"], pod["name"], container, follow=False, tail=200):
-        data = (data + chunk)[-LONGEST_LINE:]
+    with suppress(Refusal):  # A log that cannot be read must not hide how the job ended.
+        for chunk in client.log(pod["name"], container, follow=False, tail=200):
+            data = (data + chunk)[-LONGEST_LINE:]
     return [line[-300:] for line in _own_part(data.decode(errors="replace").splitlines())[-LAST_LINES:]]
 
 

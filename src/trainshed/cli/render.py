@@ -34,12 +34,12 @@ def print_manifests(objects: list[Json], output: str) -> None:
 @click.argument("more", metavar="[PATH]...", nargs=-1)
 @options.namespace
 @options.document_format
-def render(paths: tuple[str, ...], more: tuple[str, ...], namespace: str, output: str) -> None:
+def render(paths: tuple[str, ...], more: tuple[str, ...], namespace: str | None, output: str) -> None:
     """Print the pods that jobs would get on Kubernetes. It needs no server.
 
     A job's runtime is one in the same files, or a built-in one.
     """
-    checked = [(manifest, _checked(manifest, namespace)) for manifest in read(paths + more)]
+    checked = [(manifest, _checked(manifest, namespace or "default")) for manifest in read(paths + more)]
     everything = (*jobs.builtin_runtimes(), *(document for _, document in checked))
     known = {(obj["kind"], namespace_of(obj), name_of(obj)): obj for obj in everything}
     pods = []

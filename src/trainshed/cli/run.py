@@ -8,10 +8,10 @@ from typing import Any
 
 import click
 
-from trainshed.api import duration, keys, quantity, submission
+from trainshed.api import duration, keys, quantity
 from trainshed.cli import options
 from trainshed.cli.attach import attach, conclude
-from trainshed.cli.client import RETRY_INTERVAL, Client, Disconnected, Json, Refusal
+from trainshed.cli.client import RETRY_INTERVAL, Client, Disconnected, Json, Refusal, connect
 from trainshed.cli.output import Output
 from trainshed.cli.printing import as_json, counted, note, plain, warn
 
@@ -75,10 +75,11 @@ def _variables(ctx: click.Context, param: click.Parameter, pairs: tuple[str, ...
 @click.option("--dry-run", is_flag=True, help="Say whether it would start now, where, and whom it would preempt.")
 @click.option("-d", "--detach", is_flag=True, help="Print the job's name and return.")
 @options.namespace
+@options.cluster
 @options.output
 @click.argument("command", nargs=-1, required=True)
-def run(dry_run: bool, detach: bool, namespace: str, output: str, **job: Any) -> None:
-    """Run a command as a job, in this folder and environment.
+def run(dry_run: bool, detach: bool, namespace: str | None, output: str, **job: Any) -> None:
+    """Run a command as a job, in this folder and environment, or on Kubernetes in an image.
 
     It streams the job's output and exits with its code. Ctrl-C only detaches.
 
@@ -87,11 +88,14 @@ def run(dry_run: bool, detach: bool, namespace: str, output: str, **job: Any) ->
       trainshed run --queue vision --nodes 2 --gpus 2 -- torchrun train.py
     """
     _check_command(job["command"], job["env"])
-    client = Client()
-    result = _submit(client, _train_job(**job), namespace, dry_run)
+    client = connect(namespace)
+    result = _submit(client, _train_job(**job), dry_run)
     for warning in result["warnings"]:
         warn(warning)
-    if job["gpus"] is None and (gpus := sum(node["gpus"] for node in client.get("/nodes"))):
+    if not client.is_local:
+        image = job["image"] or "its runtime's image (--image names another)"
+        note(f"The job runs in {image}. Your folder and environment are not sent; set variables with --env.")
+    if job["gpus"] is None and (gpus := client.gpus()):
         note(f"This job asks for no GPU, so it will see none of the {gpus} here. Add --gpus N to get some.")
     if dry_run:
         as_json(result["preview"]) if output == "json" else click.echo(plain("\n".join(result["preview"]["lines"])))
@@ -99,7 +103,7 @@ def run(dry_run: bool, detach: bool, namespace: str, output: str, **job: Any) ->
         as_json(result) if output == "json" else click.echo(result["name"])
     else:
         note(f"Submitted {result['name']}.")
-        conclude(client, attach(client, namespace, f"trainjob/{result['name']}", Output(client, follow=True)))
+        conclude(client, attach(client, f"trainjob/{result['name']}", Output(client, follow=True)))
 
 
 def _check_command(command: tuple[str, ...], variables: dict[str, str]) -> None:
@@ -167,16 +171,14 @@ def _name_after(command: tuple[str, ...]) -> str:
     return f"{stem or 'job'}-{os.urandom(3).hex()}"
 
 
-def _submit(client: Client, job: Json, namespace: str, dry_run: bool) -> Json:
-    batch = {"documents": [job], "namespace": namespace, "dry_run": dry_run, "create_only": True}
-    batch["submission"] = submission.capture(in_folder=True)
+def _submit(client: Client, job: Json, dry_run: bool) -> Json:
+    create_only = True
     while True:
         try:
-            result: Json = client.post("/apply", batch)[0]
-            return result
+            return client.apply([job], dry_run=dry_run, create_only=create_only, in_folder=True)[0]
         except Disconnected:
             # The job may or may not have been stored. Applying it is right either way.
-            batch["create_only"] = False
+            create_only = False
             time.sleep(RETRY_INTERVAL)
         except Refusal as refusal:
             raise click.ClickException(_in_terms_of_options(refusal.status)) from refusal

@@ -10,7 +10,7 @@ import click
 
 from trainshed import home
 from trainshed.cli import options
-from trainshed.cli.client import ALREADY_SERVING, Client, Json
+from trainshed.cli.client import ALREADY_SERVING, EmbeddedClient, Json
 from trainshed.cli.printing import as_json, warn
 
 MOST_DECLARED_GPUS = 4096
@@ -74,7 +74,7 @@ def _configuration(path: str) -> Json:
 @click.command()
 def stop() -> None:
     """End the server. Running jobs go on, and the next server adopts them."""
-    client = Client()
+    client = EmbeddedClient()
     if not client.is_serving():
         click.echo("No server is running.")
         return
@@ -93,5 +93,5 @@ def kubeconfig(output: str) -> None:
     """
     import yaml
 
-    config = Client().post("/kubeconfig", {"path": base64.b64encode(os.environb.get(b"PATH", b"")).decode()})
+    config = EmbeddedClient().post("/kubeconfig", {"path": base64.b64encode(os.environb.get(b"PATH", b"")).decode()})
     as_json(config) if output == "json" else click.echo(yaml.safe_dump(config, sort_keys=False), nl=False)

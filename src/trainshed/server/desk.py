@@ -1,4 +1,4 @@
-"""What the commands ask of the embedded server, each as one request and one transaction."""
+"""What the commands ask, each as one transaction: of the embedded store, or of a rehearsal for Kubernetes."""
 
 import copy
 import time
@@ -10,7 +10,6 @@ from trainshed.api import documents, keys, submission
 from trainshed.api.errors import AlreadyExists, ApiError, BadRequest, Conflict, NotFound
 from trainshed.api.kinds import BY_NAME, CLUSTER_QUEUE, JOB_KINDS, KINDS, LOCAL_QUEUE, SECRET, WORKLOAD, Kind
 from trainshed.api.objects import Json, name_of, namespace_of, true_condition, with_annotations, with_metadata
-from trainshed.api.record import record_of
 from trainshed.cluster.interface import Key
 from trainshed.cluster.store import Store
 from trainshed.controllers import teams
@@ -19,7 +18,12 @@ from trainshed.controllers.workloads import find_runtime, new_workload, workload
 from trainshed.server import views
 from trainshed.server.identity import User
 from trainshed.server.registry import Registry, Written, key_of
-from trainshed.translate import status
+from trainshed.translate import explanation, status
+
+_NOT_TAKEN = (
+    "It has not been put in a queue yet. If that lasts on Kubernetes, see whether the operator is running: "
+    f"`kubectl get pods -n {keys.SYSTEM_NAMESPACE}`."
+)
 
 
 class Batch(Struct, forbid_unknown_fields=True):
@@ -55,8 +59,8 @@ class Desk:
         results: dict[int, Json] = {}
         previews: dict[int, Json] = {}
         with self._store.transaction(dry_run=batch.dry_run):
-            placed, faults = _placed(batch)
-            for index, key, document in placed:
+            entries, faults = placed(batch)
+            for index, key, document in entries:
                 try:
                     written = self._write(user, key.kind, document, batch)
                 except ApiError as error:
@@ -84,8 +88,8 @@ class Desk:
     def delete(self, user: User, batch: Batch) -> list[Json]:
         results: dict[int, Json] = {}
         with self._store.transaction(dry_run=batch.dry_run):
-            placed, faults = _placed(batch)
-            for index, key, _ in reversed(placed):
+            entries, faults = placed(batch)
+            for index, key, _ in reversed(entries):
                 try:
                     self._registry.delete(user, key)
                     results[index] = _result(key, "deleted", [])
@@ -100,26 +104,26 @@ class Desk:
     def why(self, job: Json) -> Json:
         detail = views.job_detail(self._store, job, time.time())
         workload = workload_of(self._store, job)
-        waits = workload is not None and detail["state"] == "Queued" and not status.admission_of(workload)
-        return detail | {"explanation": self._admission.why(workload) if workload and waits else None}
+        if detail["state"] != "Queued" or (workload and status.admission_of(workload)):
+            return detail | {"explanation": None}
+        return detail | {"explanation": self._admission.why(workload) if workload else explanation.plain(_NOT_TAKEN)}
 
     def cancel(self, user: User, job: Json) -> None:
-        self._unfinished(job)
-        key = Key.of(BY_NAME[job["kind"]], job)
-        self._registry.patch(user, key, lambda job: with_annotations(job, {keys.CANCEL: "true"}))
+        self._check_order(user, job)
+        self._store.replace(BY_NAME[job["kind"]], with_annotations(job, {keys.CANCEL: "true"}))
 
     def set_active(self, user: User, job: Json, active: bool) -> None:
         """Whoever may change a job may hold it, though not write its Workload."""
-        self._registry.policy.authorize(user, "update", BY_NAME[job["kind"]], job)
-        workload = self._unfinished(job)
+        self._check_order(user, job)
+        if (workload := workload_of(self._store, job)) is None:
+            raise Conflict(f"job {name_of(job)} is in no queue yet; `trainshed why {name_of(job)}` says more")
         self._store.replace(WORKLOAD, workload | {"spec": workload["spec"] | {"active": active}})
 
-    def _unfinished(self, job: Json) -> Json:
-        workload = workload_of(self._store, job)
-        if workload is None or record_of(workload).result:
-            state = views.job_row(job, workload, time.time())["state"]
+    def _check_order(self, user: User, job: Json) -> None:
+        self._registry.policy.authorize(user, "update", BY_NAME[job["kind"]], job)
+        state = views.job_row(job, workload_of(self._store, job), time.time())["state"]
+        if state.is_final:
             raise Conflict(f"job {name_of(job)} has already ended: it is {state}")
-        return workload
 
     def create_queue(self, user: User, name: str, namespace: str, gpus: int) -> None:
         if self._store.get(CLUSTER_QUEUE, name):
@@ -158,9 +162,9 @@ class Desk:
         raise NotFound(f'there is no queue "{name}"; `trainshed queues` lists them')
 
 
-def _placed(batch: Batch) -> tuple[list[tuple[int, Key, Json]], dict[int, ApiError]]:
+def placed(batch: Batch) -> tuple[list[tuple[int, Key, Json]], dict[int, ApiError]]:
     """The documents with their positions and keys, each after those that it may refer to; and the faulty ones."""
-    placed, faults, seen = [], dict[int, ApiError](), set[Key]()
+    entries, faults, seen = [], dict[int, ApiError](), set[Key]()
     for index, document in enumerate(batch.documents):
         try:
             kind = documents.kind_of(document)
@@ -171,8 +175,8 @@ def _placed(batch: Batch) -> tuple[list[tuple[int, Key, Json]], dict[int, ApiErr
             faults[index] = error
             continue
         seen.add(key)
-        placed.append((index, key, with_metadata(document, namespace=key.namespace) if kind.namespaced else document))
-    return sorted(placed, key=lambda entry: KINDS.index(entry[1].kind)), faults
+        entries.append((index, key, with_metadata(document, namespace=key.namespace) if kind.namespaced else document))
+    return sorted(entries, key=lambda entry: KINDS.index(entry[1].kind)), faults
 
 
 def _result(key: Key, action: str, warnings: list[str]) -> Json:

@@ -134,10 +134,7 @@ def _attempt(attempt: Attempt, its_pods: list[Json]) -> Json:
 
 def _pod(pod: Json) -> Json:
     spec = pod["spec"]
-    states = [
-        *dig(pod, "status", "initContainerStatuses", default=()),
-        *dig(pod, "status", "containerStatuses", default=()),
-    ]
+    states = container_statuses(pod)
     return {
         "name": name_of(pod),
         "rank": int(labels_of(pod)[keys.RANK]),
@@ -147,6 +144,12 @@ def _pod(pod: Json) -> Json:
         "containers": [container["name"] for container in (*spec.get("initContainers", ()), *spec["containers"])],
         "failed_container": next((s["name"] for s in states if dig(s, "state", "terminated", "exitCode")), None),
     }
+
+
+def container_statuses(pod: Json) -> list[Json]:
+    return [
+        s for field in ("initContainerStatuses", "containerStatuses") for s in dig(pod, "status", field, default=())
+    ]
 
 
 def _gpus(template: Json) -> int:
