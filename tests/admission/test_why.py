@@ -36,6 +36,7 @@ async def test_it_says_what_is_short_who_holds_it_what_is_ahead_and_what_would_h
         "Waiting for quota: it needs 4 GPUs in queue vision.",
         "It is 4 GPUs short: queue vision is guaranteed 4, uses 2 and can get no more now.",
         "Held by sweep (4 GPUs, queue default) and resnet (2 GPUs).",
+        "Held within their own queues' guarantees by whisper (2 GPUs, queue speech).",
         "Ahead of it in the queue: large.",
         "It would start if submitted with --priority high.",
         "With a guarantee of 6 GPUs, queue vision could take them from other queues: "
@@ -43,6 +44,27 @@ async def test_it_says_what_is_short_who_holds_it_what_is_ahead_and_what_would_h
     ]
     assert full_box.message("vit") == full_box.why("vit")[0] == full_box.events("vit")[0]["message"]
     assert "lower other queues' guarantees by 2, then trainshed queue set vision --gpus 8" in full_box.why("large")[-1]
+
+
+async def test_a_borrower_learns_which_owners_use_their_own(lab):
+    await lab.start(made_by_the_command(vision=4, speech=4, default=0), job("resnet", "vision", 4))
+    await lab.apply(job("whisper", "speech", 3))
+
+    await lab.apply(job("sweep", "default", 2))
+
+    assert lab.why("sweep")[1:3] == [
+        "It is 1 GPU short: queue default is guaranteed 0, uses 0 and can get 1 more now.",
+        "Held within their own queues' guarantees by resnet (4 GPUs, queue vision) and whisper (3 GPUs, queue speech).",
+    ]
+
+
+async def test_only_the_holders_of_what_a_node_lacks_are_named(lab):
+    await lab.start(made_by_the_command(vision=8), job("resnet", "vision", 4))
+    await lab.apply(job("tokenize", "vision", 0, pod=asking(cpu="12")))
+
+    await lab.apply(job("vit", "vision", 0, pod=asking(cpu="8", **{keys.GPU: "1"})))
+
+    assert lab.why("vit")[1:3] == ["It is 4 CPUs short: the node has 4 free.", "In use by tokenize (12 CPUs)."]
 
 
 async def test_the_command_that_it_suggests_starts_the_job(full_box):

@@ -79,6 +79,9 @@ def outlook(state: State, workload: Workload, *, remedies: bool) -> Outlook:
         result = _plan_outlook(planner, outcome)
     if remedies and result.wait not in (None, Wait.VICTIMS):
         result = structs.replace(result, remedies=tuple(_remedies(planner, outcome, blocker)))
+        if isinstance(result.reason, NoQuota):
+            refusals = tuple(_with_owners(state, queue, refusal) for refusal in result.reason.refusals)
+            result = structs.replace(result, reason=structs.replace(result.reason, refusals=refusals))
     return _in_line(result, workload, queue)
 
 
@@ -146,12 +149,30 @@ def _no_quota(state: State, assignment: Assignment) -> NoQuota:
 def _shortfall(state: State, queue: ClusterQueue, cell: Cell, need: int) -> QuotaShortfall:
     """Its holders are the queue's own workloads and those of borrowers: the others use only what is theirs."""
     queue.tree.index_borrowers()
-    limited = cell in queue.limit and need > queue.limit[cell] - queue.used.get(cell, 0)
+    limited = _at_limit(queue, cell, need)
     borrowers = [] if limited else [q for q in queue.tree.borrowers() if q is not queue and q.over([cell])]
     workloads = dict.fromkeys(w for q in [queue, *borrowers] for w in q.holders) | queue.tree.evicting
     holders = _holders(state, ((w, w.usage[cell]) for w in workloads if cell in w.usage))
     used = max(book.get(cell, 0) for book in queue.books)
     return QuotaShortfall(cell, need, _available(queue, cell), queue.ceiling(cell), queue.quota[cell], used, holders)
+
+
+def _at_limit(queue: ClusterQueue, cell: Cell, need: int) -> bool:
+    """Whether its own borrowing limit stops it, so that what other queues use makes no difference."""
+    return cell in queue.limit and need > queue.limit[cell] - queue.used.get(cell, 0)
+
+
+def _with_owners(state: State, queue: ClusterQueue, short: FlavorRefusal) -> FlavorRefusal:
+    """This walks the whole tree, which is too slow to do for the condition of every workload that waits."""
+    if not isinstance(short, QuotaShortfall) or short.used + short.need <= short.nominal:
+        return short
+    cell = short.cell
+    if _at_limit(queue, cell, short.need):
+        return short
+    others = (q for q in state.hierarchy.queues.values() if q.tree is queue.tree and q is not queue)
+    lenders = (q for q in others if q.used.get(cell, 0) > q.kept.get(cell, 0) and not q.over([cell]))
+    staying = (w for q in lenders for w in q.holders if cell in w.usage and w.phase is not Phase.EVICTING)
+    return structs.replace(short, owners=_holders(state, ((w, w.usage[cell]) for w in staying)))
 
 
 def _holders(state: State, amounts: Iterable[tuple[Workload, int]]) -> tuple[Holder, ...]:
@@ -177,7 +198,8 @@ def _no_nodes(state: State, demand: Demand, unplaced: Unplaced) -> NoNodes:
     wish = ask.topology
     level = (wish.required or next((s.level for s in wish.slices), None)) if wish else None
     domains = ask.survey(overlay).at(ask.depth(wish.required if wish else None))
-    counted = gpu if pod_set.requests.get(gpu) else PODS
+    short = [r for r, amount in ask.request if sum(free[r]) < amount * ask.count] or list(lacking)
+    counted = gpu if gpu in (short or free) else min(short, default=PODS)
     held: dict[str, int] = {}
     for node in usable:
         add(held, {tenant.uid: tenancy.amounts.get(counted, 0) for tenant, tenancy in node.tenants.items()}, 1)
@@ -196,7 +218,8 @@ def _no_nodes(state: State, demand: Demand, unplaced: Unplaced) -> NoNodes:
         free={r: sum(amounts) for r, amounts in free.items() if r != PODS},
         largest={r: max(amounts, default=0) for r, amounts in free.items() if r != PODS},
         fragmented=all(sum(free[r]) >= amount * ask.count for r, amount in ask.request),
-        holders=_holders(state, ((state.workloads[uid], amount) for uid, amount in held.items())),
+        holders=_holders(state, ((state.workloads[uid], amount) for uid, amount in held.items() if amount)),
+        held=counted,
         unavailable_devices=tuple(islice(unavailable, SHOWN)) if counted == gpu else (),
     )
 

@@ -4,7 +4,7 @@ from enum import StrEnum
 
 from msgspec import Struct
 
-from trainshed.scheduler.specs import Amounts, Cell, Taint
+from trainshed.scheduler.specs import PODS, Amounts, Cell, Taint
 
 SHOWN = 10
 """Lists of workloads and nodes in a reason are cut to this length."""
@@ -33,7 +33,7 @@ class Holder(Struct, frozen=True):
     uid: str
     cluster_queue: str
     amount: int
-    """Of the cell; for nodes, its GPUs, or else its pods, on the nodes that match."""
+    """Of the cell; for nodes, of `NoNodes.held` on those that match."""
     priority: int
     evicting: bool = False
     promised: bool = False
@@ -54,6 +54,8 @@ class QuotaShortfall(Struct, frozen=True, tag=True):
     """By the queue itself."""
     holders: tuple[Holder, ...] = ()
     """Largest first."""
+    owners: tuple[Holder, ...] = ()
+    """Those in the cohort's other queues that borrow nothing. Looked for only together with remedies."""
 
 
 class UntoleratedTaint(Struct, frozen=True, tag=True):
@@ -116,6 +118,8 @@ class NoNodes(Struct, frozen=True, tag=True):
     fragmented: bool
     """Enough is free in all, but not together."""
     holders: tuple[Holder, ...] = ()
+    held: str = PODS
+    """The resource that the holders are listed for: one that is short, if any is."""
     unavailable_devices: tuple[tuple[str, str, str], ...] = ()
     """Node, GPU id and why."""
 

@@ -141,8 +141,8 @@ class Speaker:
         )
         if short.holders:
             yield f"Held by {self._holders(short.holders, cell.resource)}."
-        else:
-            yield "The rest is in use by other queues, within their own guarantees."
+        if short.owners:
+            yield f"Held within their own queues' guarantees by {self._holders(short.owners, cell.resource)}."
 
     def _holders(self, holders: tuple[Holder, ...], resource: str | None) -> str:
         def one(holder: Holder) -> str:
@@ -181,7 +181,7 @@ class Speaker:
         shape += f" ({reason.pod_set})" if len(self.spec.pod_sets) > 1 else ""
         details = [*self._room(reason), *self._ruled_out(reason)]
         if reason.holders:
-            counted = keys.GPU if reason.request.get(keys.GPU) else None
+            counted = None if reason.held == "pods" else reason.held
             details.append(f"In use by {self._holders(reason.holders, counted)}.")
         details += [f"GPU {gpu} on {node} is unavailable: {why}." for node, gpu, why in reason.unavailable_devices]
         return Account(f"Waiting for room on the nodes: it needs {shape}.", tuple(details))
