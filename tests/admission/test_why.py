@@ -86,7 +86,7 @@ async def test_a_victim_learns_who_displaced_it_under_which_rule_and_why_it_was_
 
     assert lab.message("new", "Preempted") == lab.message("new", "Evicted")
     assert lab.message("new", "Preempted") == (
-        "Preempted by vit: queue vision is taking back GPUs that queue default borrowed. "
+        "Displaced by vit: queue vision is taking back GPUs that queue default borrowed. "
         "This job was chosen because it started last among jobs of its priority."
     )
     assert lab.why("vit") == [

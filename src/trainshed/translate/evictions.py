@@ -38,7 +38,7 @@ class Eviction(NamedTuple):
 def eviction(cause: Cause, victim: Speaker) -> Eviction:
     match cause:
         case effects.Preempted():
-            who = f"Preempted by {victim.name(cause.preemptor)}: {rule(cause, victim.queue)}."
+            who = f"Displaced by {victim.name(cause.preemptor)}: {rule(cause, victim.queue)}."
             return Eviction(cause, status.PREEMPTED, f"{who} This job was chosen because {_CHOICES[cause.choice]}.")
         case effects.Drained(queue, local):
             reason = status.LOCAL_QUEUE_STOPPED if local else status.CLUSTER_QUEUE_STOPPED
