@@ -49,6 +49,12 @@ def test_sdk_check(kubeconfig):
     assert result.stdout.endswith("11 passed, 0 failed\n")
 
 
+def test_the_sdk_lists_a_job_that_asked_only_for_memory(api, client):
+    api.shed("run", "--name", "memory-only", "--memory", "64Mi", "--", "true")
+
+    assert {job.name: job.status for job in client.list_jobs()}["memory-only"] == "Complete"
+
+
 def report_and_wait():
     import time
 

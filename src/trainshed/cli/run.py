@@ -132,13 +132,15 @@ def _train_job(
     command: tuple[str, ...],
 ) -> Json:
     amounts = _given({keys.GPU: gpus, "cpu": cpus, "memory": memory})
+    # Kubeflow's SDK cannot list any job of a namespace in which one pod has a limit on memory alone.
+    limits = {} if amounts.keys() == {"memory"} else amounts
     trainer = {
         "image": image,
         "command": [_literal(word) for word in command],
         "args": [],
         "env": [{"name": key, "value": _literal(value)} for key, value in env.items()],
         "numNodes": nodes,
-        "resourcesPerNode": {"requests": amounts, "limits": amounts} if amounts else None,
+        "resourcesPerNode": {"requests": amounts, "limits": limits} if amounts else None,
     }
     labels = {keys.QUEUE_NAME: queue, keys.PRIORITY_CLASS: priority, keys.MAX_EXEC_TIME: time_limit and str(time_limit)}
     annotations = {keys.GRACE: None if grace is None else f"{grace}s", keys.RETRIES: str(retries)}
