@@ -94,6 +94,17 @@ def test_s6_one_gpu_costs_one_victim_however_long_it_takes_to_stop(shed):
     assert sum(job["preemptions"] for job in shed.json("jobs")) == 1
 
 
+def test_a_cancelled_job_that_is_still_stopping_cannot_be_released(shed):
+    shed.submit("leaving", f"trap '' TERM; echo > up; {until('go')}")
+    shed.read("up")
+    shed("hold", "leaving")
+    shed("cancel", "leaving")
+
+    assert "was cancelled, which cannot be undone" in shed("release", "leaving", code=1).stderr
+    shed.touch("go")
+    shed.until("leaving", "Cancelled")
+
+
 def test_s7_a_gang_is_evicted_whole(shed):
     shed.submit("gang", SAVES_ON_TERM, "--nodes", 4, "--gpus", 2)
     ranks = [shed.read(f"up{rank}") for rank in range(4)]

@@ -9,7 +9,15 @@ from trainshed import jobs
 from trainshed.api import documents, keys, submission
 from trainshed.api.errors import AlreadyExists, ApiError, BadRequest, Conflict, NotFound
 from trainshed.api.kinds import BY_NAME, CLUSTER_QUEUE, JOB_KINDS, KINDS, LOCAL_QUEUE, SECRET, WORKLOAD, Kind
-from trainshed.api.objects import Json, name_of, namespace_of, true_condition, with_annotations, with_metadata
+from trainshed.api.objects import (
+    Json,
+    annotations_of,
+    name_of,
+    namespace_of,
+    true_condition,
+    with_annotations,
+    with_metadata,
+)
 from trainshed.cluster.interface import Key
 from trainshed.cluster.store import Store
 from trainshed.controllers import teams
@@ -115,6 +123,8 @@ class Desk:
     def set_active(self, user: User, job: Json, active: bool) -> None:
         """Whoever may change a job may hold it, though not write its Workload."""
         self._check_order(user, job)
+        if annotations_of(job).get(keys.CANCEL) == "true":
+            raise Conflict(f"job {name_of(job)} was cancelled, which cannot be undone; submit it again")
         if (workload := workload_of(self._store, job)) is None:
             raise Conflict(f"job {name_of(job)} is in no queue yet; `trainshed why {name_of(job)}` says more")
         self._store.replace(WORKLOAD, workload | {"spec": workload["spec"] | {"active": active}})
