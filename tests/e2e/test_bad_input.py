@@ -96,6 +96,19 @@ def test_v2_zero_nodes_in_a_manifest_are_refused(shared_shed):
     assert "numNodes" in shared_shed.apply(JOB.replace("NAME", "none").replace("s: 1", "s: 0"), code=1).stderr
 
 
+def test_v3_a_cycle_is_refused_whole_and_the_previous_tree_stays(shared_shed):
+    def cohort(name, **spec):
+        return {"apiVersion": "kueue.x-k8s.io/v1beta2", "kind": "Cohort", "metadata": {"name": name}, "spec": spec}
+
+    tree = cohort("lab"), cohort("group", parentName="lab"), cohort("team", parentName="group")
+    shared_shed.apply(*tree)
+
+    refusal = shared_shed.apply(cohort("team", parentName="lab"), cohort("lab", parentName="team"), code=1).stderr
+
+    assert "spec.parentName: would make a cycle (lab -> team -> lab)" in refusal
+    assert shared_shed.apply(*tree).stdout.count("unchanged") == 3
+
+
 def test_manifests_as_people_save_them_read_the_same_as_clean_ones(shared_shed):
     clean = JOB.replace("NAME", "saved")
     document = yaml.safe_load(clean)
