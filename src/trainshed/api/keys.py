@@ -47,6 +47,11 @@ RECORD = "trainshed.dev/record"
 PLACEMENT = "trainshed.dev/placement"
 """JSON: the node and GPUs of each pod. See `trainshed.api.placement`."""
 
+HANDOFF = "trainshed.dev/handoff"
+"""JSON, on its pods too: which other scheduler picks the nodes. See `trainshed.jobs.handoff`."""
+AVOID = "trainshed.dev/avoid"
+"""Nodes on which the gang has lately failed to start, separated by commas."""
+
 # Annotations on pods.
 SLOT = "trainshed.dev/slot"
 """Which of its role's places the pod takes, from 0."""

@@ -11,12 +11,12 @@ from trainshed.api.objects import annotations_of, labels_of
 from trainshed.jobs.findings import Findings
 from trainshed.jobs.gang import Gang, Role
 
-_GROUP = "yunikorn.apache.org/task-group-name"
-_GROUPS = "yunikorn.apache.org/task-groups"
-_PARAMETERS = "yunikorn.apache.org/schedulingPolicyParameters"
-_QUEUE = "yunikorn.apache.org/queue"
-_TIMEOUT, _STYLE = "placeholderTimeoutInSeconds", "gangSchedulingStyle"
-_DEFAULT_TIMEOUT = 900
+GROUP = "yunikorn.apache.org/task-group-name"
+GROUPS = "yunikorn.apache.org/task-groups"
+PARAMETERS = "yunikorn.apache.org/schedulingPolicyParameters"
+QUEUE = "yunikorn.apache.org/queue"
+TIMEOUT, STYLE = "placeholderTimeoutInSeconds", "gangSchedulingStyle"
+DEFAULT_TIMEOUT = 900
 
 
 class _TaskGroup(msgspec.Struct, rename="camel", forbid_unknown_fields=True):
@@ -38,12 +38,12 @@ def start_timeout(gang: Gang, findings: Findings) -> int | None:
     groups = _task_groups(gang, findings)
     if groups is not None:
         _check_members(gang, groups, findings)
-    source, text = _agreed(gang, _PARAMETERS, findings) or (gang.roles[0], "")
-    field = _field(source, _PARAMETERS)
+    source, text = _agreed(gang, PARAMETERS, findings) or (gang.roles[0], "")
+    field = _field(source, PARAMETERS)
     timeout = _hard_timeout(text, field, findings)
     if not groups:
         if text:
-            findings.note(field, f"has no effect without {_GROUPS}")
+            findings.note(field, f"has no effect without {GROUPS}")
         return None
     if timeout is None:
         findings.note(field, "under the Soft style the gang waits whole and holds nothing; pods never start one by one")
@@ -57,7 +57,7 @@ def _field(role: Role, key: str) -> str:
 def _note_queue(gang: Gang, findings: Findings) -> None:
     for role in gang.roles:
         labels = labels_of(role.template)
-        queue = labels.get(_QUEUE) or annotations_of(role.template).get(_QUEUE)
+        queue = labels.get(QUEUE) or annotations_of(role.template).get(QUEUE)
         if role.template["spec"].get("schedulerName") == "yunikorn":
             queue = queue or labels.get("queue")
         if queue:
@@ -77,7 +77,7 @@ def _agreed(gang: Gang, key: str, findings: Findings) -> tuple[Role, str] | None
 
 def _task_groups(gang: Gang, findings: Findings) -> dict[str, _TaskGroup] | None:
     """By name; None if they cannot be read."""
-    role, text = _agreed(gang, _GROUPS, findings) or (gang.roles[0], "[]")
+    role, text = _agreed(gang, GROUPS, findings) or (gang.roles[0], "[]")
     try:
         listed = msgspec.json.decode(text, type=list[_TaskGroup])
         for group in listed:
@@ -87,7 +87,7 @@ def _task_groups(gang: Gang, findings: Findings) -> dict[str, _TaskGroup] | None
             raise ValueError("two groups have the same name")
     except (msgspec.DecodeError, ValueError) as error:
         shape = "a JSON list of groups, each with name, minMember and minResource"
-        findings.refuse(_field(role, _GROUPS), f"must be {shape}: {error}")
+        findings.refuse(_field(role, GROUPS), f"must be {shape}: {error}")
         return None
     return groups
 
@@ -105,31 +105,31 @@ def _amounts(group: _TaskGroup) -> dict[str, int]:
 def _check_members(gang: Gang, groups: Mapping[str, _TaskGroup], findings: Findings) -> None:
     members = Counter[str]()
     for role in gang.roles:
-        name = annotations_of(role.template).get(_GROUP)
+        name = annotations_of(role.template).get(GROUP)
         if name is None:
             continue
         if name not in groups:
-            findings.refuse(_field(role, _GROUP), f'"{name}" is not among the groups in {_GROUPS}; add it there')
+            findings.refuse(_field(role, GROUP), f'"{name}" is not among the groups in {GROUPS}; add it there')
             continue
         members[name] += role.count
         if _amounts(groups[name]) != pods.requests(role.template["spec"]):
             message = f'the minResource of "{name}" is not what the pods request; their requests are used'
-            findings.note(_field(role, _GROUPS), message)
+            findings.note(_field(role, GROUPS), message)
     for name, group in groups.items():
-        field = _field(next(role for role in gang.roles if _GROUPS in annotations_of(role.template)), _GROUPS)
+        field = _field(next(role for role in gang.roles if GROUPS in annotations_of(role.template)), GROUPS)
         sizes = f'"{name}" has minMember {group.min_member} and {members[name]} pods'
         if group.min_member > members[name]:
-            findings.refuse(field, f"{sizes}, so it could never be complete; lower minMember, or name it in {_GROUP}")
+            findings.refuse(field, f"{sizes}, so it could never be complete; lower minMember, or name it in {GROUP}")
         elif group.min_member < members[name]:
             findings.note(field, f"{sizes}; the job's own size counts, not minMember")
 
 
 def _hard_timeout(text: str, field: str, findings: Findings) -> int | None:
     parameters = {key: value for key, _, value in (word.partition("=") for word in text.split())}
-    for unknown in sorted(parameters.keys() - {_TIMEOUT, _STYLE}):
-        findings.refuse(field, f'"{unknown}" is not a parameter; there are {_TIMEOUT} and {_STYLE}')
-    style = parameters.get(_STYLE, "Soft")
+    for unknown in sorted(parameters.keys() - {TIMEOUT, STYLE}):
+        findings.refuse(field, f'"{unknown}" is not a parameter; there are {TIMEOUT} and {STYLE}')
+    style = parameters.get(STYLE, "Soft")
     if style not in ("Soft", "Hard"):
-        findings.refuse(field, f'{_STYLE} must be Soft or Hard, not "{style}"')
-    timeout = findings.whole_number(field, parameters.get(_TIMEOUT), least=1, subject=f"{_TIMEOUT} ")
-    return (timeout or _DEFAULT_TIMEOUT) if style == "Hard" else None
+        findings.refuse(field, f'{STYLE} must be Soft or Hard, not "{style}"')
+    timeout = findings.whole_number(field, parameters.get(TIMEOUT), least=1, subject=f"{TIMEOUT} ")
+    return (timeout or DEFAULT_TIMEOUT) if style == "Hard" else None
