@@ -69,7 +69,7 @@ def main() -> None:
         loss.backward()
         optimizer.step()
         time.sleep(options.pause)
-        if (step + 1) % 50 == 0:
+        if rank == 0 and (step + 1) % 50 == 0:
             say(f"step {step + 1}: loss {loss.item():.3f}")
             training.report_progress(step + 1, options.steps, loss=f"{loss.item():.3f}")
     else:

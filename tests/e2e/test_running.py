@@ -6,6 +6,7 @@ import re
 import signal
 import socket
 import sys
+from functools import partial
 
 from tests.shed import eventually, is_alive
 
@@ -190,7 +191,9 @@ link.send(job.encode())"""
 
 
 def test_ctrl_c_detaches_and_says_how_to_cancel(shared_shed):
-    run = shared_shed.spawn("run", "--name", "stays", "--", "sh", "-c", "echo up; sleep 600")
+    # A shell's `&` hands an ignored SIGINT down to pytest, and a terminal never does.
+    as_in_a_terminal = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    run = shared_shed.spawn("run", "--name", "stays", "sh", "-c", "echo up; sleep 600", preexec_fn=as_in_a_terminal)
     assert run.stdout.readline() == "up\n"
 
     run.send_signal(signal.SIGINT)
