@@ -1,11 +1,15 @@
 """Teams, borrowing and preemption, with real processes."""
 
+import json
 import sys
 import time
 
 import pytest
 
+from tests.node.pods import train_job
 from tests.shed import eventually, is_alive
+from trainshed.api import keys
+from trainshed.controllers import teams
 
 FOREVER = "while :; do sleep 0.05; done"
 SAVES_ON_TERM = f"""
@@ -38,6 +42,26 @@ def test_an_owner_takes_its_gpus_back_and_a_borrower_that_exits_0_is_requeued(sh
     shed.touch("go")
     shed.until("borrower", "Succeeded", preemptions=1, retries=0)
     assert shed("logs", "borrower").stdout.endswith("resumed\n")
+
+
+def test_a_dry_run_previews_a_job_in_the_queue_that_comes_with_it(shed):
+    shed.submit("guest", FOREVER, "--gpus", 8)
+    shed.until("guest", "Running")
+    job = train_job("vit", "plain", command=["true"], resourcesPerNode={"limits": {keys.GPU: 4}})
+    job["metadata"]["labels"] = {keys.QUEUE_NAME: "vision"}
+    text = json.dumps(
+        {
+            "apiVersion": "v1",
+            "kind": "List",
+            "items": [teams.cluster_queue("vision", 4), teams.local_queue("vision", "default"), job],
+        }
+    )
+
+    results = json.loads(shed("apply", "--dry-run", "-o", "json", "-f", "-", input=text).stdout)
+
+    assert (results[-1]["preview"]["starts"], results[-1]["preview"]["preempts"]) == (True, ["guest"])
+    assert queue_use(shed) == {"default": (8, 8)}
+    shed.until("guest", "Running", preemptions=0)
 
 
 def test_the_default_queue_only_borrows(shed):

@@ -103,6 +103,16 @@ class Store(Cluster):
         if marks:
             self._put(kind, with_metadata(old, **marks), old)
 
+    @contextmanager
+    def passing_listeners(self) -> Iterator[None]:
+        """Whoever subscribes inside is forgotten at the end."""
+        before = {kind: list(listeners) for kind, listeners in self._listeners.items()}
+        try:
+            yield
+        finally:
+            self._listeners.clear()
+            self._listeners.update(before)
+
     async def create(self, kind: Kind, obj: Json) -> Json:
         return self.insert(kind, obj)
 

@@ -35,7 +35,7 @@ class AdmissionController:
         recorder: Recorder,
         clock: Callable[[], float] = time.time,
     ) -> None:
-        self._cluster, self._clock = cluster, clock
+        self._cluster, self._configuration, self._clock = cluster, configuration, clock
         self._ledger = Ledger(cluster, configuration, recorder, clock)
         self._scheduler = self._ledger.scheduler
         pods_ready = configuration.wait_for_pods_ready
@@ -76,6 +76,13 @@ class AdmissionController:
         spec = workloads.unstored_spec(workload, self._clock())
         outlook, speaker = self._scheduler.preview(spec), self._ledger.speaker(spec)
         return explanation.waiting(outlook, speaker, self._priority_values(), preview=True)
+
+    def afresh(self) -> "AdmissionController":
+        """Another, never to be run, that has read the whole cluster as it is now: uncommitted changes included."""
+        other = AdmissionController(self._cluster, self._configuration, Recorder(self._cluster), self._clock)
+        other._ledger.catch_up()
+        other._scheduler.schedule()
+        return other
 
     def queue_positions(self) -> dict[str, int]:
         """For each Workload in line, by uid, its place in its ClusterQueue, from 1."""

@@ -27,6 +27,7 @@ from trainshed.server import views
 from trainshed.server.identity import User
 from trainshed.server.registry import Registry, Written, key_of
 from trainshed.translate import explanation, status
+from trainshed.translate.setup import SETUP_KINDS
 
 _NOT_TAKEN = (
     "It has not been put in a queue yet. If that lasts on Kubernetes, see whether the operator is running: "
@@ -80,8 +81,13 @@ class Desk:
                     previews[index] = new_workload(self._store, jobs.describe(written.obj, runtime), runtime)
             if faults:
                 raise Refused(faults)
+            admission = self._admission
+            # The scheduler at work never hears of the queues in a dry run.
+            if previews and any(key.kind in SETUP_KINDS for _, key, _ in entries):
+                with self._store.passing_listeners():
+                    admission = admission.afresh()
         for index, workload in previews.items():
-            results[index]["preview"] = self._admission.preview(workload)
+            results[index]["preview"] = admission.preview(workload)
         return [results[index] for index in sorted(results)]
 
     def _write(self, user: User, kind: Kind, document: Json, batch: Batch) -> Written:
