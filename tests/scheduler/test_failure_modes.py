@@ -191,6 +191,23 @@ def test_s8_one_failure_sets_aside_all_like_gangs():
     assert scheduler.admission("cpu")
 
 
+def test_s8_jobs_that_keep_ending_do_not_send_the_scan_back_to_the_start():
+    cluster = box()
+    cluster.submit("hog", "team", 1, priority=9999)
+    for number in range(7):
+        cluster.submit(f"brief-{number}", "team", 1, priority=9999)
+    scheduler = cluster.scheduler
+    for number in range(5000):  # No two are alike, so each has to be tried.
+        scheduler.handle(events.WorkloadUpserted(cluster.spec(f"blocked-{number}", "team", 8, priority=number + 1)))
+    scheduler.handle(events.WorkloadUpserted(cluster.spec("cpu", "team", pods(0, cpus=1))))
+
+    for number in range(7):
+        scheduler.handle(events.WorkloadFinished(f"brief-{number}"))
+        scheduler.schedule(max_cycles=1000)
+
+    assert scheduler.admission("cpu")
+
+
 TAINT = specs.Taint("maintenance")
 BLOCKS_AND_CURES = {
     "quota": (lambda c: c.edit_queue("team", groups=quotas(4)), lambda c: c.edit_queue("team", groups=quotas(8))),
