@@ -3,7 +3,7 @@
 import msgspec
 
 from trainshed.api import keys
-from trainshed.api.objects import Json, annotations_of, with_annotations
+from trainshed.api.objects import Json, annotations_of, labels_of, with_annotations
 
 
 class Place(msgspec.Struct, frozen=True, array_like=True):
@@ -18,6 +18,9 @@ class Placement(msgspec.Struct, frozen=True):
     """New for each admission, which tells a second admission from one that is not yet given back."""
     places: dict[str, tuple[Place, ...]]
     """By pod set, in the order of the pods."""
+
+    def of(self, pod: Json) -> Place:
+        return self.places[labels_of(pod)[keys.ROLE]][int(annotations_of(pod)[keys.SLOT])]
 
 
 def placement_of(workload: Json) -> Placement | None:

@@ -53,6 +53,8 @@ class Ending(msgspec.Struct, frozen=True, omit_defaults=True):
     rank: int | None = None
     pod: str = ""
     """The pod that failed first. Its log is the owner's to read, so no line of it is copied here."""
+    nodes: tuple[str, ...] = ()
+    """Those on which pods could not start."""
 
 
 class Attempt(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -16,6 +16,7 @@ _MODULES = {
     "render": ("render",),
     "serve": ("serve", "stop", "kubeconfig"),
     "install": ("manifests",),
+    "operator": ("operator",),
 }
 _WITHOUT_CLUSTER = ("render", "serve", "stop", "kubeconfig", "manifests")
 

@@ -27,7 +27,7 @@ def serve(gpus: int | None, cpus: int | None, port: int, config: str | None, as_
 
     Other commands start it by themselves, with the settings that it last had.
     """
-    folder, configuration = home.locate(), _configuration(config) if config else None
+    folder, configuration = home.locate(), read_configuration(config) if config else None
     home.prepare(folder)
     try:
         home.lock(folder)
@@ -55,7 +55,7 @@ def serve(gpus: int | None, cpus: int | None, port: int, config: str | None, as_
         raise click.ClickException(str(error)) from error
 
 
-def _configuration(path: str) -> Json:
+def read_configuration(path: str) -> Json:
     from trainshed.api import configuration
     from trainshed.api.errors import ApiError
     from trainshed.cli.manifests import located, read

@@ -80,6 +80,10 @@ class Cluster(ABC):
     async def delete(self, kind: Kind, obj: Json, grace: int | None = None) -> None:
         """Delete this very object, not a namesake, and what it owns. One that is already gone is no error."""
 
+    async def fetch(self, key: Key) -> Json | None:
+        """The object as it is now, even if its kind is not cached."""
+        return self.get(key.kind, key.name, key.namespace)
+
     async def modify(
         self, kind: Kind, obj: Json, edit: Callable[[Json], Json | None], *, status: bool = False
     ) -> Json | None:

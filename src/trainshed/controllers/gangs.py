@@ -2,8 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from dataclasses import replace as with_fields
 
@@ -11,20 +10,20 @@ from msgspec.structs import replace
 
 from trainshed import jobs
 from trainshed.api import keys
-from trainshed.api.errors import AlreadyExists
-from trainshed.api.kinds import BY_NAME, JOB_KINDS, POD, WORKLOAD
+from trainshed.api.kinds import BY_NAME, JOB_KINDS, NODE, POD, WORKLOAD, Kind
 from trainshed.api.objects import (
     Json,
     annotations_of,
+    condition,
     dig,
     labels_of,
     name_of,
     namespace_of,
-    reference_to,
     timestamp,
     true_condition,
     uid_of,
     with_annotations,
+    with_condition,
     with_metadata,
     with_status,
 )
@@ -32,18 +31,27 @@ from trainshed.api.placement import placement_of
 from trainshed.api.pods import grace_of, has_ended
 from trainshed.api.record import Attempt, Outcome, Record, State, record_of, with_record
 from trainshed.cluster.interface import Change, Cluster, Key
-from trainshed.controllers import lifecycle
+from trainshed.controllers import lifecycle, stalls
 from trainshed.controllers.events import Recorder
+from trainshed.controllers.feasibility import Feasibility
 from trainshed.controllers.intake import fault_in
+from trainshed.controllers.launch import Launcher, Refused
 from trainshed.controllers.lifecycle import Scene
 from trainshed.controllers.site import Site
 from trainshed.controllers.work import WorkQueue
-from trainshed.controllers.workloads import FINALIZER, job_of, queueing, runtime_in, workload_of
-from trainshed.jobs import Gang, Launch
+from trainshed.controllers.workloads import FINALIZER, check_size, job_of, queueing, runtime_in, workload_of
+from trainshed.jobs import Gang
+from trainshed.scheduler.reasons import Wait
 from trainshed.translate import status
+from trainshed.translate.waits import condition_reason
+from trainshed.translate.workloads import is_ours
 
 LAST_GRACE = 2
 """Seconds between SIGTERM and SIGKILL for a job that has let its whole notice pass."""
+
+_UNUSUAL_WAITS = tuple(
+    map(condition_reason, (Wait.EXCEEDS_MAX_QUOTA, Wait.NO_MATCHING_FLAVOR, Wait.MISCONFIGURED, Wait.NODES))
+)
 
 
 @dataclass
@@ -58,21 +66,36 @@ class _Rendered:
 
 class GangController:
     def __init__(
-        self, cluster: Cluster, site: Site, recorder: Recorder, clock: Callable[[], float] = time.time
+        self,
+        cluster: Cluster,
+        site: Site,
+        recorder: Recorder,
+        clock: Callable[[], float] = time.time,
+        kinds: Collection[Kind] = JOB_KINDS,
     ) -> None:
         self._cluster, self._site, self._recorder, self._clock = cluster, site, recorder, clock
+        self._launcher, self._feasibility = Launcher(cluster, site), Feasibility(cluster)
         self._queue = WorkQueue(self._reconcile)
         self._rendered: dict[Key, _Rendered] = {}
+        self._kinds = {kind.name for kind in kinds}
+        cluster.subscribe(NODE, self._on_node)
         cluster.subscribe(WORKLOAD, self._on_workload)
         cluster.subscribe(POD, self._on_pod)
-        for kind in JOB_KINDS:
+        for kind in kinds:
             cluster.subscribe(kind, self._on_job)
 
     async def run(self) -> None:
         await self._queue.run()
 
+    def _on_node(self, change: Change) -> None:
+        if self._site.is_lost(node := name_of(change.obj)):
+            for pod in self._cluster.all(POD):
+                if dig(pod, "spec", "nodeName") == node:
+                    self._on_pod(Change(POD, pod, pod))
+
     def _on_workload(self, change: Change) -> None:
-        if keys.JOB_UID in labels_of(change.obj):
+        owners = change.obj["metadata"].get("ownerReferences")
+        if is_ours(change.obj) and owners and owners[0]["kind"] in self._kinds:
             self._queue.add(Key.of(WORKLOAD, change.obj))
 
     def _on_pod(self, change: Change) -> None:
@@ -93,16 +116,45 @@ class GangController:
             return
         before = record_of(workload)
         scene = self._look(key, workload, before)
-        record = lifecycle.advance(before, scene)
+        record = self._advance(before, scene)
         if scene.gang and record.current and not before.current:
             record, scene = self._open(key, scene.gang, record, scene)
         edited = _following_job(self._cluster, workload, record, scene.gang)
+        if not record.current:
+            edited = self._shunning(key, edited, record, scene.now)
         if edited != workload:
             scene = with_fields(scene, workload=await self._cluster.update(WORKLOAD, edited))
             self._announce(before, record, scene)
-        if (deadline := lifecycle.next_deadline(record, scene)) is not None:
-            self._queue.add_after(key, deadline - scene.now)
-        await self._act(key, record, scene)
+        self._wake_at(key, lifecycle.next_deadline(record, scene))
+        if record.current and not record.current.ending:
+            self._wake_at(key, min(scene.start_by.values(), default=None))
+        try:
+            await self._drive(key, record, scene)
+        except Refused as refusal:
+            withdrawn = lifecycle.refused(record, str(refusal), scene)
+            await self._cluster.update(WORKLOAD, with_record(scene.workload, withdrawn))
+            self._announce(record, withdrawn, scene)
+        else:
+            await self._settle(record, scene)
+
+    def _advance(self, record: Record, scene: Scene) -> Record:
+        return lifecycle.advance(record, scene)
+
+    def _wake_at(self, key: Key, when: float | None) -> None:
+        if when is not None:
+            self._queue.add_after(key, when - self._clock())
+
+    def _shunning(self, key: Key, workload: Json, record: Record, now: float) -> Json:
+        """The Workload, kept from the nodes on which it could not start unless that leaves it nowhere to go."""
+        shunned = stalls.shunned(record, now)
+        if shunned:
+            self._wake_at(key, min(shunned.values()))
+            elsewhere = with_annotations(workload, {keys.AVOID: ",".join(sorted(shunned))})
+            if not self._feasibility.check(elsewhere):
+                return elsewhere
+        return with_metadata(
+            workload, annotations={k: v for k, v in annotations_of(workload).items() if k != keys.AVOID}
+        )
 
     def _look(self, key: Key, workload: Json, record: Record) -> Scene:
         attempt, job = record.current, job_of(self._cluster, workload)
@@ -114,30 +166,43 @@ class GangController:
                 planned = self._planned(key, workload, attempt) if attempt else []
             except Exception as error:
                 gang, fault = None, fault_in(job, error)
-        return Scene(workload, gang, fault, planned, pods, self._clock())
+        start_by = {name: at for name, pod in pods.items() if (at := self._site.start_deadline(pod)) is not None}
+        lost = self._lost_nodes(workload, pods.values()) if attempt else set()
+        return Scene(workload, gang, fault, planned, pods, self._clock(), lost, start_by)
+
+    def _lost_nodes(self, workload: Json, pods: Collection[Json]) -> set[str]:
+        """From the placement, since a node's pods go with it."""
+        placement = placement_of(workload)
+        nodes = {place.node for places in placement.places.values() for place in places} if placement else set()
+
+        def is_done_with(node: str) -> bool:
+            phases = {dig(pod, "status", "phase") for pod in pods if dig(pod, "spec", "nodeName") == node}
+            return phases == {"Succeeded"}
+
+        return {node for node in nodes if self._site.is_lost(node) and not is_done_with(node)}
 
     def _pods(self, workload: Json, attempt: Attempt) -> list[Json]:
-        pods = self._cluster.owned_by(uid_of(workload), POD)
-        return [pod for pod in pods if labels_of(pod)[keys.ATTEMPT] == str(attempt.number)]
+        pods = filter(is_ours, self._cluster.owned_by(uid_of(workload), POD))
+        return [pod for pod in pods if labels_of(pod).get(keys.ATTEMPT) == str(attempt.number)]
 
     def _gang(self, key: Key, workload: Json, job: Json) -> Gang:
         source = (job["metadata"]["generation"], labels_of(job), annotations_of(job))
         rendered = self._rendered.get(key)
         if rendered is None or rendered.source != source:
-            rendered = self._rendered[key] = _Rendered(source, jobs.describe(job, runtime_in(workload)))
+            rendered = self._rendered[key] = _Rendered(source, self._describe(job, workload))
         return with_fields(rendered.gang, job=job)
+
+    def _describe(self, job: Json, workload: Json) -> Gang:
+        gang = jobs.describe(job, runtime_in(workload))
+        check_size(gang, workload)
+        return gang
 
     def _planned(self, key: Key, workload: Json, attempt: Attempt) -> list[Json]:
         rendered = self._rendered[key]
         if rendered.attempt != attempt.number:
-            rendered.pods = jobs.pods(rendered.gang, self._launch(workload, attempt))
+            rendered.pods = jobs.pods(rendered.gang, self._launcher.launch(workload, attempt))
             rendered.attempt = attempt.number
         return rendered.pods
-
-    def _launch(self, workload: Json, attempt: Attempt) -> Launch:
-        assignments = dig(workload, "status", "admission", "podSetAssignments", default=())
-        counts = {entry["name"]: entry["count"] for entry in (*workload["spec"]["podSets"], *assignments)}
-        return Launch(attempt.number, counts, self._site.ports(attempt.ports))
 
     def _open(self, key: Key, gang: Gang, record: Record, scene: Scene) -> tuple[Record, Scene]:
         """Render a new attempt's pods, which picks the ports that its record must hold."""
@@ -146,7 +211,8 @@ class GangController:
         planned = self._planned(key, scene.workload, attempt)
         return replace(record, attempts=(*record.attempts[:-1], attempt)), with_fields(scene, planned=planned)
 
-    async def _act(self, key: Key, record: Record, scene: Scene) -> None:
+    async def _drive(self, key: Key, record: Record, scene: Scene) -> None:
+        """Make the pods and the job's status match the record."""
         attempt = record.current
         if attempt and attempt.ending:
             await self._stop_pods(key, attempt, attempt.ending.at, scene)
@@ -155,13 +221,16 @@ class GangController:
             if done := [{"name": role, "count": count} for role, count in scene.assessment.done.items() if count]:
                 await self._edit_status(scene.workload, lambda workload: with_status(workload, reclaimablePods=done))
         await self._write_job_status(record, scene)
+
+    async def _settle(self, record: Record, scene: Scene) -> None:
+        """Give back what the job no longer needs."""
         if record.result:
             succeeded, message = record.state is State.SUCCEEDED, record.result.message
             if not true_condition(scene.workload, status.FINISHED):
                 await self._edit_status(scene.workload, lambda w: status.finished(w, succeeded, message, scene.now))
             await self._cluster.modify(WORKLOAD, scene.workload, _without_finalizer)
         elif (
-            attempt is None
+            record.current is None
             and status.admission_of(scene.workload)
             and not lifecycle.unused_admission(record, scene.workload)
         ):
@@ -176,36 +245,21 @@ class GangController:
         placement = placement_of(scene.workload)
         if not due or placement is None:
             return
-        ownership = {key: value for key, value in annotations_of(scene.workload).items() if key == keys.OWNER}
-
-        def owned(obj: Json, *others: Json) -> Json:
-            references = [reference_to(gang.job), *(reference_to(other) | {"controller": False} for other in others)]
-            return with_annotations(with_metadata(obj, ownerReferences=references), ownership)
-
         if not scene.pods:
-            for companion in jobs.companions(gang, self._launch(scene.workload, attempt)):
-                retained = keys.RETAIN in annotations_of(companion)
-                await self._provide(with_annotations(companion, ownership) if retained else owned(companion))
-        for pod in due:
-            place = placement.places[labels_of(pod)[keys.ROLE]][int(annotations_of(pod)[keys.SLOT])]
-            # The Workload owns the pods too, so that deleting the job leaves it to us to stop them.
-            await self._cluster.create(POD, self._site.bind(owned(pod, scene.workload), place))
-
-    async def _provide(self, companion: Json) -> None:
-        with suppress(AlreadyExists):
-            await self._cluster.create(BY_NAME[companion["kind"]], companion)
+            await self._launcher.provide_companions(gang, scene.workload, attempt)
+        await self._launcher.create_pods(gang.job, scene.workload, placement, due)
 
     async def _stop_pods(self, key: Key, attempt: Attempt, since: float, scene: Scene) -> None:
         for pod in scene.pods.values():
             if has_ended(pod):
                 continue
-            if not lifecycle.gets_notice(attempt):
-                await self._site.stop(pod, grace_of(pod))
+            if not lifecycle.gets_notice(attempt) or scene.lost:
+                self._wake_at(key, await self._site.stop(pod, grace_of(pod)))
             elif scene.now >= (deadline := since + grace_of(pod)):
-                await self._site.stop(pod, LAST_GRACE)
+                self._wake_at(key, await self._site.stop(pod, LAST_GRACE))
             else:
                 await self._give_notice(pod, deadline)
-                self._queue.add_after(key, deadline - scene.now)
+                self._wake_at(key, deadline)
 
     async def _give_notice(self, pod: Json, deadline: float) -> None:
         await self._cluster.modify(POD, pod, lambda pod: with_annotations(pod, {keys.NOTICE: timestamp(deadline)}))
@@ -215,7 +269,11 @@ class GangController:
             pods = self._pods(scene.workload, record.attempts[-1]) if record.attempts else []
 
             def edit(job: Json) -> Json:
-                return job | {"status": jobs.status(with_fields(gang, job=job), record, pods, scene.now)}
+                job = job | {"status": jobs.status(with_fields(gang, job=job), record, pods, scene.now)}
+                suspended, cause = true_condition(job, "Suspended"), _unusual_wait(record, scene.workload)
+                if suspended and cause:
+                    return with_condition(job, "Suspended", True, suspended["reason"], cause, scene.now)
+                return job
 
             await self._cluster.modify(BY_NAME[gang.job["kind"]], gang.job, edit, status=True)
 
@@ -252,6 +310,17 @@ def _following_job(cluster: Cluster, workload: Json, record: Record, gang: Gang 
         if named != (spec["queueName"], dig(spec, "priorityClassRef", "name")) and not status.admission_of(workload):
             spec = {key: value for key, value in spec.items() if key != "priorityClassRef"} | queueing(cluster, gang)
     return with_record(workload | {"spec": spec}, record)
+
+
+def _unusual_wait(record: Record, workload: Json) -> str:
+    """Why a job is not running, unless it is merely waiting its turn: that would cost a write for every job."""
+    reserved = condition(workload, status.QUOTA_RESERVED) or {}
+    if record.state is State.QUEUED and reserved.get("reason") in _UNUSUAL_WAITS:
+        return str(reserved["message"])
+    ending = record.attempts[-1].ending if record.attempts else None
+    if ending and ending.outcome is Outcome.WITHDRAWN and record.state is not State.HELD:
+        return f"The job will be tried again, after this: {ending.message}"
+    return ""
 
 
 def _without_finalizer(workload: Json) -> Json:

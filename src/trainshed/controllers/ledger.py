@@ -13,9 +13,10 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from trainshed.api import keys
 from trainshed.api.configuration import Configuration
 from trainshed.api.kinds import POD, WORKLOAD
-from trainshed.api.objects import Json, dig, is_deleting, true_condition, uid_of
+from trainshed.api.objects import Json, annotations_of, dig, is_deleting, true_condition, uid_of
 from trainshed.cluster.interface import Change, Cluster, Key
 from trainshed.controllers.events import Recorder
 from trainshed.scheduler import Scheduler, events
@@ -178,7 +179,7 @@ class Ledger:
         self._tell(events.GangStopped(uid_of(entry.obj)))
 
     def _read(self, entry: Entry, obj: Json) -> None:
-        if entry.spec and not entry.fault and obj["spec"]["podSets"] == entry.obj["spec"]["podSets"]:
+        if entry.spec and not entry.fault and _shape(obj) == _shape(entry.obj):
             gang = entry.spec.pod_sets
         else:
             gang = workloads.pod_sets(obj)
@@ -211,6 +212,11 @@ class Ledger:
         entry.spec = entry.grant = entry.eviction = None
         entry.holds = False
         self._tell(events.WorkloadFinished(uid_of(obj)))
+
+
+def _shape(workload: Json) -> object:
+    """All that its pod sets are read from."""
+    return workload["spec"]["podSets"], annotations_of(workload).get(keys.AVOID)
 
 
 def _is_finished(workload: Json) -> bool:

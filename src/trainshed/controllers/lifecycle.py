@@ -9,7 +9,8 @@ One attempt is one admission. Its ending is recorded before any pod is told to s
 every pod has ended. So a crash between two steps leaves a record from which the next step follows.
 """
 
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from msgspec.structs import replace
@@ -20,14 +21,15 @@ from trainshed.api.objects import Json, annotations_of, dig, is_deleting, labels
 from trainshed.api.placement import placement_of
 from trainshed.api.pods import has_ended
 from trainshed.api.record import Attempt, Ending, Outcome, Record, State
+from trainshed.controllers import stalls
 from trainshed.jobs import Assessment, Failed, Gang, Retry
 from trainshed.translate import status
 
 LONGEST_BACKOFF = 60.0
 
 _FINAL_STATES = {Outcome.SUCCEEDED: State.SUCCEEDED, Outcome.CANCELLED: State.CANCELLED}
-_NODE_AT_FAULT = ("Terminated", "UnexpectedAdmissionError")
-"""Pod status reasons: the machine is shutting down, or could not give the pod what was planned."""
+_NODE_AT_FAULT = ("Terminated", "NodeShutdown", "UnexpectedAdmissionError", "NodeAffinity", "OutOf")
+"""How pod status reasons begin: the machine is shutting down, or could not give the pod what was planned."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,10 @@ class Scene:
     pods: dict[str, Json]
     """Those of them that exist, by name."""
     now: float
+    lost: Collection[str] = ()
+    """Nodes that the current attempt needs, and that no longer answer."""
+    start_by: Mapping[str, float] = field(default_factory=dict)
+    """For each pod that is waiting to start, when to give up on it."""
 
     @cached_property
     def assessment(self) -> Assessment | None:
@@ -83,7 +89,14 @@ def backoff(record: Record) -> float:
         if not (brief and attempt.ending and attempt.ending.pod):
             break
         mishaps += 1
-    return min(2.0 ** min(mishaps - 2, 10), LONGEST_BACKOFF) if mishaps > 1 else 0.0
+    return stalls.backoff(record) or (min(2.0 ** min(mishaps - 2, 10), LONGEST_BACKOFF) if mishaps > 1 else 0.0)
+
+
+def refused(record: Record, cause: str, scene: Scene) -> Record:
+    """The record once the cluster has refused to create a part of the current attempt."""
+    ending = stalls.ending(record, name_of(scene.planned[0]), cause, (), scene.now)
+    attempts = (*record.attempts[:-1], replace(record.attempts[-1], ending=ending))
+    return replace(record, attempts=attempts, state=State.STOPPING)
 
 
 def gets_notice(attempt: Attempt) -> bool:
@@ -94,7 +107,10 @@ def gets_notice(attempt: Attempt) -> bool:
 
 def _advance_attempt(record: Record, attempt: Attempt, scene: Scene) -> Attempt:
     attempt = replace(attempt, pods=max(attempt.pods, len(scene.pods)))
-    ending = attempt.ending or _verdict(record, attempt, scene) or _interruption(record, scene)
+    ending = attempt.ending or _verdict(record, attempt, scene) or _interruption(record, scene) or _stall(record, scene)
+    # The ranks that are left usually die of a lost node well before the cluster knows that it is lost.
+    if scene.lost and (ending is None or (ending.outcome is Outcome.FAILED and ending.pod)):
+        ending = _node_loss(scene)
     if ending is None or not all(map(has_ended, scene.pods.values())):
         return replace(attempt, ending=ending)
     # With all pods ended, two things may have come to light: a rank that failed before the one that was noticed,
@@ -103,7 +119,9 @@ def _advance_attempt(record: Record, attempt: Attempt, scene: Scene) -> Attempt:
     if verdict and verdict.outcome is Outcome.SUCCEEDED and not ending.pod:
         ending = verdict
     elif verdict and verdict.outcome is ending.outcome is Outcome.FAILED and ending.exit_code and verdict.exit_code:
-        ending = replace(verdict, at=ending.at)
+        # Kubernetes gives whole seconds, so a pod that we stopped can tie with the one that failed.
+        was_stopped = dig(scene.pods[verdict.pod], "status", "reason") == "DeadlineExceeded"
+        ending = ending if was_stopped else replace(verdict, at=ending.at)
     return replace(attempt, ending=ending, ended=scene.now)
 
 
@@ -123,14 +141,17 @@ def _verdict(record: Record, attempt: Attempt, scene: Scene) -> Ending | None:
         return Ending(Outcome.SUCCEEDED, scene.now, final=True, exit_code=0)
     pod, cause = verdict.pod, dig(verdict.pod, "status", "reason")
     rank = int(labels_of(pod)[keys.RANK])
-    if deleted:
+    taken = true_condition(pod, "DisruptionTarget") if deleted else None
+    if taken:
+        what = f"was taken from its node: {taken.get('message') or taken.get('reason')}"
+    elif deleted:
         what = "was deleted"
     elif explained := dig(pod, "status", "message"):
         what = f"{'was lost' if cause == 'Lost' else 'could not run'}: {explained}"
     else:
         what = f"exited with code {verdict.exit_code}" + (f" ({cause})" if cause else "")
     ending = Ending(Outcome.FAILED, scene.now, f"rank {rank} {what}", verdict.reason, rank=rank, pod=name_of(pod))
-    if cause in _NODE_AT_FAULT:
+    if taken or (cause or "").startswith(_NODE_AT_FAULT):
         return replace(ending, outcome=Outcome.WITHDRAWN)
     spent_before = record.retries_spent - (attempt.ending is not None and attempt.ending.spends_retry)
     spends = verdict.retry is Retry.COUNTED and spent_before < scene.gang.retries
@@ -158,6 +179,23 @@ def _interruption(record: Record, scene: Scene) -> Ending | None:
     if eviction or status.admission_of(workload) is None:
         return Ending(Outcome.WITHDRAWN, now, eviction["message"] if eviction else "its admission was taken away")
     return None
+
+
+def _stall(record: Record, scene: Scene) -> Ending | None:
+    late = [scene.pods[name] for name, deadline in sorted(scene.start_by.items()) if deadline <= scene.now]
+    placement = placement_of(scene.workload) if late else None
+    if placement is None:
+        return None
+    cause = (
+        f"rank {labels_of(late[0])[keys.RANK]} did not start on {placement.of(late[0]).node}: {stalls.cause(late[0])}"
+    )
+    return stalls.ending(record, name_of(late[0]), cause, (placement.of(pod).node for pod in late), scene.now)
+
+
+def _node_loss(scene: Scene) -> Ending:
+    node = min(scene.lost)
+    pod = next((name for name, pod in scene.pods.items() if dig(pod, "spec", "nodeName") == node), "")
+    return Ending(Outcome.WITHDRAWN, scene.now, f"node {node} was lost", "NodeLost", pod=pod)
 
 
 def _ordered_end(scene: Scene) -> Ending | None:

@@ -37,7 +37,10 @@ class _Report(Struct, rename="camel"):
     """Seconds since the save. A report may be late, and the job's clock may differ from ours."""
 
 
-async def take_report(cluster: Cluster, workload: Json, attempt_number: int, body: bytes, now: float) -> None:
+async def take_report(
+    cluster: Cluster, workload: Json, attempt_number: int, body: bytes, now: float, pace: float = 0
+) -> None:
+    """Progress short of 100% is dropped if it comes less than `pace` seconds after the last that was kept."""
     try:
         report = msgspec.json.decode(body, type=_Report)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
@@ -54,7 +57,15 @@ async def take_report(cluster: Cluster, workload: Json, attempt_number: int, bod
         if report.checkpoint_age is not None:
             attempt = replace(attempt, checkpoint_at=now - report.checkpoint_age)
         progress = msgspec.to_builtins(report.trainer_status) or record.progress
+        if attempt == record.current and _is_early(progress, record.progress, pace):
+            return workload
         return with_record(workload, replace(record, attempts=(*record.attempts[:-1], attempt), progress=progress))
 
     if await cluster.modify(WORKLOAD, workload, edit) is None:
         raise NotFound("this token's job is gone")
+
+
+def _is_early(progress: Json | None, last: Json | None, pace: float) -> bool:
+    if not progress or not last or progress.get("progressPercentage") == 100:
+        return False
+    return abs(seconds_of(progress["lastUpdatedTime"]) - seconds_of(last["lastUpdatedTime"])) < pace

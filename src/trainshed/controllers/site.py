@@ -17,5 +17,15 @@ class Site(Protocol):
     def bind(self, pod: Json, place: Place) -> Json:
         """The pod, tied to its node and GPUs."""
 
-    async def stop(self, pod: Json, grace: int) -> None:
-        """Send SIGTERM now and SIGKILL after the grace. Asking again changes nothing."""
+    def start_deadline(self, pod: Json) -> float | None:
+        """When to give up on a pod that is waiting to start, if it is, and if ever."""
+
+    def is_lost(self, node: str) -> bool:
+        """Whether nothing more will be heard of the pods on that node."""
+
+    async def stop(self, pod: Json, grace: int) -> float | None:
+        """Send SIGTERM now and SIGKILL after the grace. Returns when to ask again if the pod has not ended by then.
+
+        A site that gives up on a pod takes the label `keys.JOB_UID` off it. From then on it is no part of its gang,
+        and counts against its node as anybody else's pod does.
+        """

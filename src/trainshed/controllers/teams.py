@@ -3,12 +3,15 @@
 They ration GPUs only. Their other quotas are beyond any machine, and what fits on the nodes decides.
 """
 
+from contextlib import suppress
+
 from trainshed.api import keys, quantity
+from trainshed.api.errors import Cause, Invalid
 from trainshed.api.kinds import CLUSTER_QUEUE, COHORT, LOCAL_QUEUE, NODE, RESOURCE_FLAVOR, WORKLOAD_PRIORITY_CLASS, Kind
 from trainshed.api.objects import Json, dig, name_of
 from trainshed.cluster.interface import Cluster
 from trainshed.controllers.work import WorkQueue
-
+from trainshed.translate.setup import UNREADABLE
 
 DEFAULT_QUEUE = "default"
 PRIORITIES = {"low": -1000, "normal": 0, "high": 1000}
@@ -56,8 +59,33 @@ def guarantee(queue: Json) -> int:
 
 
 def guarantees(cluster: Cluster) -> dict[str, int]:
-    queues = [queue for queue in cluster.all(CLUSTER_QUEUE) if dig(queue, "spec", "cohortName") == keys.SHARED]
-    return {name_of(queue): guarantee(queue) for queue in queues}
+    found = {}
+    for queue in cluster.all(CLUSTER_QUEUE):
+        with suppress(*UNREADABLE):  # The admission controller reports it.
+            if dig(queue, "spec", "cohortName") == keys.SHARED:
+                found[name_of(queue)] = guarantee(queue)
+    return found
+
+
+def check_guarantee(cluster: Cluster, queue: Json, *, whole: bool = False) -> None:
+    """Raises Invalid for a guarantee past the GPUs that nobody else is guaranteed: if it is a rise, or with `whole`."""
+    if dig(queue, "spec", "cohortName") != keys.SHARED:
+        return
+    others = guarantees(cluster)
+    wanted, had, total = guarantee(queue), others.pop(name_of(queue), 0), capacity(cluster)
+    left = max(0, total - sum(others.values()))
+    if wanted > max(left, 0 if whole else had):
+        held = ", ".join(f"{name} has {gpus}" for name, gpus in sorted(others.items()) if gpus)
+        holder = "the machine has" if len(cluster.all(NODE)) == 1 else "the nodes have"
+        message = f"a guarantee of {wanted} GPUs is more than the {left} left: {holder} {total}"
+        fix = f", and {held}. Ask for fewer, or lower another queue's first" if held else ". Ask for fewer"
+        raise Invalid(CLUSTER_QUEUE.name, name_of(queue), [Cause("spec.resourceGroups", message + fix)])
+
+
+def lacks_default_queue(cluster: Cluster, queue: str, namespace: str) -> bool:
+    """The default queue is open to every namespace, and a namespace gets its LocalQueue with its first job."""
+    is_default = queue == DEFAULT_QUEUE and cluster.get(CLUSTER_QUEUE, queue) is not None
+    return is_default and cluster.get(LOCAL_QUEUE, queue, namespace) is None
 
 
 def capacity(cluster: Cluster) -> int:

@@ -3,7 +3,7 @@
 import msgspec
 
 from trainshed import jobs
-from trainshed.api import keys
+from trainshed.api import keys, pods
 from trainshed.api.errors import Cause, Invalid
 from trainshed.api.kinds import PRIORITY_CLASS, WORKLOAD, WORKLOAD_PRIORITY_CLASS, Kind
 from trainshed.api.objects import Json, annotations_of, name_of, namespace_of, reference_to, uid_of
@@ -13,6 +13,10 @@ from trainshed.jobs import Gang
 
 FINALIZER = "trainshed.dev/pods"
 """Keeps a deleted job's Workload, and so its quota and GPUs, until its last process is gone."""
+
+
+class Missing(Invalid):
+    """A job names an object that does not exist."""
 
 
 def workload_of(cluster: Cluster, job: Json) -> Json | None:
@@ -37,13 +41,13 @@ def find_runtime(cluster: Cluster, job: Json) -> Json | None:
 
 
 def find(cluster: Cluster, job: Json, field: str, kind: Kind, name: str, fix: str = "apply it first") -> Json:
-    """An object that a job names in a field. Raises Invalid, with the choices, if there is none."""
+    """An object that a job names in a field. Raises Missing, with the choices, if there is none."""
     if found := cluster.get(kind, name, namespace_of(job)):
         return found
     where = f" in namespace {namespace_of(job)}" if kind.namespaced else ""
     choices = sorted(map(name_of, cluster.all(kind, namespace_of(job))))
     options = f"use one of {', '.join(choices[:20])}, or {fix}" if choices else fix
-    raise Invalid(job["kind"], name_of(job), [Cause(field, f'there is no {kind.name} "{name}"{where}; {options}')])
+    raise Missing(job["kind"], name_of(job), [Cause(field, f'there is no {kind.name} "{name}"{where}; {options}')])
 
 
 def queueing(cluster: Cluster, gang: Gang) -> Json:
@@ -58,6 +62,14 @@ def queueing(cluster: Cluster, gang: Gang) -> Json:
             spec["priorityClassRef"] = {"group": kind.group, "kind": kind.name, "name": name}
             break
     return spec
+
+
+def check_size(gang: Gang, workload: Json) -> None:
+    """Raises Invalid if the job was edited into another size where nothing could refuse the edit."""
+    queued = {s["name"]: (s["count"], pods.requests(s["template"]["spec"])) for s in workload["spec"]["podSets"]}
+    if queued != {role.name: (role.count, pods.requests(role.template["spec"])) for role in gang.roles}:
+        cause = Cause("spec", "asks for other pods than when it was queued; delete the job and submit it again")
+        raise Invalid(gang.job["kind"], name_of(gang.job), [cause])
 
 
 def new_workload(cluster: Cluster, gang: Gang, runtime: Json | None) -> Json:

@@ -37,6 +37,12 @@ class LocalSite:
         pod = with_annotations(pod, {keys.DEVICES: ",".join(place.devices)})
         return pod | {"spec": pod["spec"] | {"nodeName": place.node}, "status": {"phase": "Pending"}}
 
+    def start_deadline(self, pod: Json) -> None:
+        """The node fails a pod that it cannot start."""
+
+    def is_lost(self, node: str) -> bool:
+        return False
+
     async def stop(self, pod: Json, grace: int) -> None:
         await self._cluster.modify(POD, pod, lambda pod: with_annotations(pod, {keys.STOP: str(grace)}))
 

@@ -11,20 +11,17 @@ from typing import TypeVar
 import msgspec
 from aiohttp import web
 
-from trainshed.api.errors import BadRequest, NotFound
-from trainshed.api.kinds import WORKLOAD
-from trainshed.api.objects import Json, uid_of
+from trainshed.api.errors import BadRequest
+from trainshed.api.objects import Json
 from trainshed.cluster.interface import Change
 from trainshed.cluster.store import Store
-from trainshed.controllers.reports import take_report
 from trainshed.server import views
 from trainshed.server.credentials import Credentials
 from trainshed.server.desk import Batch, Desk
-from trainshed.server.identity import USER, Identities, bearer_token
+from trainshed.server.identity import USER, Identities
+from trainshed.server.reports import receive_report
 
 ROOT = "/trainshed/v1"
-REPORT_PATH = f"{ROOT}/report"
-LONGEST_REPORT = 64 << 10
 LONGEST_POLL = 30.0
 
 T = TypeVar("T")
@@ -144,12 +141,7 @@ class Commands:
         }
 
     async def _report(self, request: web.Request) -> object:
-        holder = self._credentials.holder(bearer_token(request))
-        body = await request.clone(client_max_size=LONGEST_REPORT).read()
-        workload = self._store.get(WORKLOAD, holder.workload, holder.namespace)
-        if workload is None or uid_of(workload) != holder.uid:
-            raise NotFound("this token's job is gone")
-        await take_report(self._store, workload, int(holder.attempt), body, time.time())
+        await receive_report(self._store, self._credentials, request)
         return {}
 
     async def _shut_down(self, request: web.Request) -> object:

@@ -44,15 +44,21 @@ def self_signed(names: list[str]) -> bytes:
     """A key and its certificate, in PEM. Clients trust the certificate itself."""
     # Needed once in a server's life, and slow to import.
     from datetime import UTC, datetime, timedelta
-    from ipaddress import IPv4Address
+    from ipaddress import ip_address
 
     from cryptography import x509
     from cryptography.hazmat.primitives import hashes, serialization
     from cryptography.hazmat.primitives.asymmetric import ec
 
+    def entry(name: str) -> x509.GeneralName:
+        try:
+            return x509.IPAddress(ip_address(name))
+        except ValueError:
+            return x509.DNSName(name)
+
     key, now = ec.generate_private_key(ec.SECP256R1()), datetime.now(UTC)
     subject = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "trainshed")])
-    addresses = [x509.IPAddress(IPv4Address("127.0.0.1")), *map(x509.DNSName, names)]
+    addresses = [entry(name) for name in ("127.0.0.1", *names)]
     certificate = (
         x509.CertificateBuilder(subject, subject, key.public_key(), x509.random_serial_number())
         .not_valid_before(now - timedelta(days=1))

@@ -17,9 +17,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 from msgspec.structs import replace
 
-from trainshed.api import configuration, keys
-from trainshed.api.kinds import WORKLOAD
-from trainshed.api.objects import Json, labels_of, namespace_of
+from trainshed.api import configuration
 from trainshed.cluster.store import Store
 from trainshed.controllers.admission import AdmissionController
 from trainshed.controllers.events import Recorder
@@ -34,12 +32,13 @@ from trainshed.node.machine import Machine
 from trainshed.node.planner import Planner
 from trainshed.node.site import LocalSite
 from trainshed.server import rest
-from trainshed.server.commands import REPORT_PATH, Commands
-from trainshed.server.credentials import Credentials, Holder
+from trainshed.server.commands import Commands
+from trainshed.server.credentials import Credentials
 from trainshed.server.desk import Desk
 from trainshed.server.identity import USER, Identities
 from trainshed.server.policy import ServerPolicy
 from trainshed.server.registry import Registry
+from trainshed.server.reports import REPORT_PATH, report_files
 from trainshed.server.seed import seed
 from trainshed.server.settings import Settings
 
@@ -73,7 +72,7 @@ async def serve(home: Path, settings: Settings, on_ready: Callable[[str], None])
         )
         admission = AdmissionController(store, options, recorder)
         planner = Planner(store, folders, url + REPORT_PATH, f"{Path(sys.executable).parent}:{os.defpath}")
-        agent = Agent(store, folders, planner, partial(_report_files, credentials, url + REPORT_PATH))
+        agent = Agent(store, folders, planner, partial(report_files, credentials, url + REPORT_PATH))
         gangs = GangController(store, LocalSite(store), recorder)
         loops = (store, recorder, BalanceController(store), IntakeController(store, recorder), admission, gangs, agent)
 
@@ -125,12 +124,6 @@ def _identifying(identities: Identities) -> Middleware:
         return await handler(request)
 
     return identify
-
-
-def _report_files(credentials: Credentials, url: str, pod: Json) -> dict[str, bytes]:
-    workload = next(owner for owner in pod["metadata"]["ownerReferences"] if owner["kind"] == WORKLOAD.name)
-    holder = Holder(namespace_of(pod), workload["name"], workload["uid"], labels_of(pod)[keys.ATTEMPT])
-    return {"url": url.encode(), "ca.crt": credentials.certificate, "token": credentials.job_token(holder)}
 
 
 def _tcp_listener(settings: Settings) -> socket.socket:

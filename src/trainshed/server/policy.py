@@ -20,7 +20,6 @@ from trainshed.api.kinds import (
 from trainshed.api.objects import (
     Json,
     annotations_of,
-    dig,
     labels_of,
     name_of,
     namespace_of,
@@ -69,7 +68,7 @@ class ServerPolicy:
         elif kind is VOLUME_CLAIM:
             notes = support.notes(new)
         elif kind is CLUSTER_QUEUE:
-            self._check_guarantee(new)
+            teams.check_guarantee(self._store, new)
         elif kind is COHORT:
             references.check_cohort_tree(new, lambda name: self._store.get(COHORT, name))
         elif kind in (WORKLOAD, POD, NODE):
@@ -107,28 +106,13 @@ class ServerPolicy:
 
     def _check_queue(self, user: User, gang: Gang) -> None:
         job, store = gang.job, self._store
-        # The default queue is open to every namespace.
-        is_default = gang.queue == teams.DEFAULT_QUEUE and store.get(CLUSTER_QUEUE, gang.queue)
-        if is_default and not store.get(LOCAL_QUEUE, gang.queue, namespace_of(job)):
+        if teams.lacks_default_queue(store, gang.queue, namespace_of(job)):
             store.insert(LOCAL_QUEUE, _with_owner(user, teams.local_queue(gang.queue, namespace_of(job)), None))
         fix = f"make it with `trainshed queue create {gang.queue} --gpus N`"
         local = find(store, job, _QUEUE_FIELD, LOCAL_QUEUE, gang.queue, fix)
         if not store.get(CLUSTER_QUEUE, behind := local["spec"]["clusterQueue"]):
             message = f'queue "{gang.queue}" leads to ClusterQueue "{behind}", which does not exist; apply that first'
             raise _invalid(job, _QUEUE_FIELD, message)
-
-    def _check_guarantee(self, queue: Json) -> None:
-        if dig(queue, "spec", "cohortName") != keys.SHARED:
-            return
-        others = teams.guarantees(self._store)
-        wanted, had = teams.guarantee(queue), others.pop(name_of(queue), 0)
-        capacity = teams.capacity(self._store)
-        left = max(0, capacity - sum(others.values()))
-        if wanted > max(left, had):
-            held = ", ".join(f"{name} has {gpus}" for name, gpus in sorted(others.items()) if gpus)
-            message = f"a guarantee of {wanted} GPUs is more than the {left} left: the machine has {capacity}"
-            fix = f", and {held}. Ask for fewer, or lower another queue's first" if held else ". Ask for fewer"
-            raise _invalid(queue, "spec.resourceGroups", message + fix)
 
 
 def _with_owner(user: User, new: Json, old: Json | None) -> Json:

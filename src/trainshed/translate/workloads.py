@@ -3,6 +3,8 @@
 import math
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from trainshed.api import keys, pods
 from trainshed.api.objects import (
     Json,
@@ -39,6 +41,8 @@ def awaits_pods(workload: Json) -> bool:
 def pod_sets(workload: Json) -> tuple[PodSet, ...]:
     """The costly part of a spec, and the one that seldom changes."""
     result = tuple(_pod_set(entry) for entry in workload["spec"]["podSets"])
+    if avoided := annotations_of(workload).get(keys.AVOID):
+        result = tuple(_avoiding(pod_set, tuple(avoided.split(","))) for pod_set in result)
     if not result or len({pod_set.name for pod_set in result}) < len(result):
         raise ValueError("spec.podSets: give at least one pod set, and each a name of its own")
     return result
@@ -153,6 +157,12 @@ def _pod_set(entry: Json) -> PodSet:
         tolerations=constraints.tolerations(pod.get("tolerations")),
         topology=_topology_request(request) if request else None,
     )
+
+
+def _avoiding(pod_set: PodSet, nodes: tuple[str, ...]) -> PodSet:
+    elsewhere = specs.Requirement("metadata.name", specs.Operator.NOT_IN, nodes)
+    terms = pod_set.affinity or (specs.NodeTerm((), ()),)
+    return replace(pod_set, affinity=tuple(specs.NodeTerm(term.labels, (*term.names, elsewhere)) for term in terms))
 
 
 def _topology_request(request: Json) -> specs.TopologyRequest | None:

@@ -35,6 +35,8 @@ class Scope:
     namespace: str = ""
     labels: str = ""
     """A label selector, as kubectl's `-l` takes."""
+    fields: str = ""
+    """A field selector, which every object that we write must match."""
 
 
 class _Feed:
@@ -45,6 +47,7 @@ class _Feed:
         self.selects = selectors.parse_labels(scope.labels)
         self.position = 0
         """Every change up to this version is in the cache. With 0, the scope has never been listed."""
+        self.params = {"labelSelector": scope.labels, "fieldSelector": scope.fields}
         self.gone: dict[str, int] = {}
         """The last version of each object, by uid, that we know to be deleted before the watch has said so."""
 
@@ -67,7 +70,7 @@ class KubernetesCluster(Cluster):
         """Those of the cached kinds that the cluster has."""
 
     async def sync(self) -> None:
-        """List everything once."""
+        """List everything once. It must not overlap with `run`."""
         self.served = await self._versions.discover(self._feeds)
         await asyncio.gather(*(self._list(feed) for kind, feed in self._feeds.items() if kind in self.served))
 
@@ -157,6 +160,9 @@ class KubernetesCluster(Cluster):
         if old and uid_of(old) != uid_of(obj):
             self._drop(kind, old)
             old = None
+        self._show(kind, obj, old)
+
+    def _show(self, kind: Kind, obj: Json, old: Json | None) -> None:
         self._cache(Key.of(kind, obj), obj)
         self._announce(Change(kind, obj, old))
 
@@ -195,8 +201,8 @@ class KubernetesCluster(Cluster):
                 await asyncio.sleep(pause * random.uniform(0.5, 1))
 
     async def _list(self, feed: _Feed) -> None:
-        kind, items = feed.scope.kind, []
-        params = {"labelSelector": feed.scope.labels, "limit": str(PAGE)}
+        kind, params = feed.scope.kind, feed.params | {"limit": str(PAGE)}
+        items: list[Json] = []
         while True:
             page = await self.connection.request("GET", self._versions.path(kind, feed.scope.namespace), params=params)
             items += page["items"] or ()
@@ -214,7 +220,7 @@ class KubernetesCluster(Cluster):
 
     async def _watch(self, feed: _Feed) -> None:
         kind, path = feed.scope.kind, self._versions.path(feed.scope.kind, feed.scope.namespace)
-        params = {"watch": "true", "allowWatchBookmarks": "true", "labelSelector": feed.scope.labels}
+        params = feed.params | {"watch": "true", "allowWatchBookmarks": "true"}
         params |= {"resourceVersion": str(feed.position), "timeoutSeconds": str(self._watch_seconds)}
         async for line in self.connection.lines(path, params, silence=1.25 * self._watch_seconds):
             try:

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import random
 import time
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 from typing import Any, Self
 
@@ -42,7 +42,11 @@ class Connection:
 
     def __init__(self, credentials: Credentials, *, timeout: float = 30, patience: float = 30) -> None:
         self.credentials, self._timeout, self._patience = credentials, timeout, patience
-        self._session = aiohttp.ClientSession(headers={"Accept": JSON, "User-Agent": "trainshed"})
+        # Each watch keeps a connection, so a limit would leave writes waiting behind them.
+        connector = aiohttp.TCPConnector(limit=0)
+        self._session = aiohttp.ClientSession(connector=connector, headers={"Accept": JSON, "User-Agent": "trainshed"})
+        self.before_write: Callable[[], None] = lambda: None
+        """Called before each try at a write, which it can stop by raising."""
         self._renewal = asyncio.Lock()
 
     async def __aenter__(self) -> Self:
@@ -63,6 +67,8 @@ class Connection:
         data = None if body is None else msgspec.json.encode(body)
         give_up, pause = time.monotonic() + self._patience, 0.1
         while True:
+            if method != "GET":
+                self.before_write()
             try:
                 limit = aiohttp.ClientTimeout(total=self._timeout)
                 async with self._open(method, path, params, limit, data, content_type) as response:

@@ -42,15 +42,18 @@ _COMPANIONS = (kinds.SERVICE, kinds.CONFIG_MAP, kinds.SECRET, kinds.VOLUME_CLAIM
 _GRANTS = (
     _Grant(OPERATOR, _READ, _FACTS),
     _Grant(OPERATOR, f"{_READ} create", (*_BUILT_IN, *_QUEUES)),
-    _Grant(OPERATOR, "update", [kinds.COHORT]),
+    _Grant(OPERATOR, "update", [kinds.COHORT, kinds.CLUSTER_QUEUE, kinds.RESOURCE_FLAVOR, kinds.TOPOLOGY]),
     _Grant(OPERATOR, f"{_READ} update patch delete", JOB_KINDS),
     _Grant(OPERATOR, f"{_READ} create update patch delete", (kinds.WORKLOAD, kinds.POD, kinds.EVENT)),
     _Grant(OPERATOR, "update patch", (*_QUEUES, *JOB_KINDS, kinds.WORKLOAD), "status"),
     _Grant(OPERATOR, "create", _COMPANIONS),
+    # To tell a job's own from a namesake's.
+    _Grant(OPERATOR, "get", (kinds.SERVICE, kinds.CONFIG_MAP)),
     _Grant(OPERATOR, "create delete", _POD_GROUPS),
     # A live Kueue or Trainer controller is known by its Lease.
     _Grant(OPERATOR, "list", [_LEASE]),
     _Grant(OPERATOR_AT_HOME, "get create update", (_LEASE, kinds.SECRET, kinds.CONFIG_MAP)),
+    _Grant(OPERATOR_AT_HOME, "patch", [kinds.CONFIG_MAP], name=keys.INFO),
     _Grant(RESEARCHER, f"{_READ} create update patch delete", (*JOB_KINDS, kinds.TRAINING_RUNTIME)),
     _Grant(RESEARCHER, _READ, (kinds.LOCAL_QUEUE, kinds.WORKLOAD, kinds.POD, kinds.EVENT)),
     _Grant(RESEARCHER, "get", [kinds.POD], "log"),
