@@ -7,7 +7,7 @@ import msgspec
 
 from trainshed.api import kinds
 from trainshed.api.model import Model
-from trainshed.api.models import batch, core, kubeflow, queues, runtime, trainjob, v1beta1, workload
+from trainshed.api.models import batch, core, kubeflow, pool, queues, runtime, trainjob, v1beta1, workload
 from trainshed.api.models.meta import Resource
 from trainshed.api.objects import Json
 
@@ -24,6 +24,7 @@ _STORED: dict[kinds.Kind, type[Resource]] = {
     kinds.RESOURCE_FLAVOR: queues.ResourceFlavor,
     kinds.TOPOLOGY: queues.Topology,
     kinds.COHORT: queues.Cohort,
+    kinds.RESOURCE_POOL: pool.ResourcePool,
     kinds.CLUSTER_QUEUE: queues.ClusterQueue,
     kinds.LOCAL_QUEUE: queues.LocalQueue,
     kinds.WORKLOAD_PRIORITY_CLASS: queues.WorkloadPriorityClass,

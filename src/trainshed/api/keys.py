@@ -12,6 +12,8 @@ INFO = "trainshed-info"
 # Labels that users put on jobs.
 QUEUE_NAME = "kueue.x-k8s.io/queue-name"
 PRIORITY_CLASS = "kueue.x-k8s.io/priority-class"
+POOL = "trainshed.dev/pool"
+"""Also on a pool's nodes, unless it has a selector of its own, and on the objects that are made for it."""
 MAX_EXEC_TIME = "kueue.x-k8s.io/max-exec-time-seconds"
 
 # Annotations that users put on jobs.

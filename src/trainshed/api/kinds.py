@@ -49,6 +49,16 @@ WORKLOAD_PRIORITY_CLASS = Kind(
 )
 WORKLOAD = Kind("Workload", "workloads", *_KUEUE, has_status=True, short_names=("kwl",))
 
+RESOURCE_POOL = Kind(
+    "ResourcePool",
+    "resourcepools",
+    "trainshed.dev",
+    ("v1alpha1",),
+    namespaced=False,
+    has_status=True,
+    short_names=("rp",),
+)
+
 _TRAINER = ("trainer.kubeflow.org", ("v1alpha1",))
 CLUSTER_TRAINING_RUNTIME = Kind("ClusterTrainingRuntime", "clustertrainingruntimes", *_TRAINER, namespaced=False)
 TRAINING_RUNTIME = Kind("TrainingRuntime", "trainingruntimes", *_TRAINER)
@@ -66,7 +76,7 @@ JOB_KINDS = (TRAIN_JOB, PYTORCH_JOB, TF_JOB, XGBOOST_JOB, JAX_JOB, MPI_JOB, BATC
 # In the order of applying: a kind comes after those that it refers to.
 KINDS = (
     *(NAMESPACE, NODE, SECRET, CONFIG_MAP, SERVICE, VOLUME_CLAIM, PRIORITY_CLASS, WORKLOAD_PRIORITY_CLASS),
-    *(TOPOLOGY, RESOURCE_FLAVOR, COHORT, CLUSTER_QUEUE, LOCAL_QUEUE, CLUSTER_TRAINING_RUNTIME, TRAINING_RUNTIME),
-    *(*JOB_KINDS, WORKLOAD, POD, EVENT),
+    *(TOPOLOGY, RESOURCE_FLAVOR, COHORT, RESOURCE_POOL, CLUSTER_QUEUE, LOCAL_QUEUE),
+    *(CLUSTER_TRAINING_RUNTIME, TRAINING_RUNTIME, *JOB_KINDS, WORKLOAD, POD, EVENT),
 )
 BY_NAME = {kind.name: kind for kind in KINDS}

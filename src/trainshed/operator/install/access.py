@@ -46,6 +46,8 @@ _GRANTS = (
     _Grant(OPERATOR, f"{_READ} update patch delete", JOB_KINDS),
     _Grant(OPERATOR, f"{_READ} create update patch delete", (kinds.WORKLOAD, kinds.POD, kinds.EVENT)),
     _Grant(OPERATOR, "update patch", (*_QUEUES, *JOB_KINDS, kinds.WORKLOAD), "status"),
+    _Grant(OPERATOR, _READ, [kinds.RESOURCE_POOL]),
+    _Grant(OPERATOR, "update patch", [kinds.RESOURCE_POOL], "status"),
     _Grant(OPERATOR, "create", _COMPANIONS),
     # To tell a job's own from a namesake's.
     _Grant(OPERATOR, "get", (kinds.SERVICE, kinds.CONFIG_MAP)),
@@ -57,7 +59,7 @@ _GRANTS = (
     _Grant(RESEARCHER, f"{_READ} create update patch delete", (*JOB_KINDS, kinds.TRAINING_RUNTIME)),
     _Grant(RESEARCHER, _READ, (kinds.LOCAL_QUEUE, kinds.WORKLOAD, kinds.POD, kinds.EVENT)),
     _Grant(RESEARCHER, "get", [kinds.POD], "log"),
-    _Grant(OBSERVER, _READ, (*_FACTS, *_BUILT_IN, *_QUEUES, kinds.WORKLOAD)),
+    _Grant(OBSERVER, _READ, (*_FACTS, *_BUILT_IN, *_QUEUES, kinds.RESOURCE_POOL, kinds.WORKLOAD)),
     _Grant(EVERYONE, "get", [kinds.CONFIG_MAP], name=keys.INFO),
 )
 

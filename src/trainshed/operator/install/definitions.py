@@ -9,7 +9,7 @@ from trainshed.api.kinds import Kind
 from trainshed.api.objects import Json
 from trainshed.operator.install.documents import document
 
-CUSTOM_KINDS = tuple(kind for kind in kinds.KINDS if kind.group.endswith(("x-k8s.io", "kubeflow.org")))
+CUSTOM_KINDS = tuple(kind for kind in kinds.KINDS if kind.group.endswith(("x-k8s.io", "kubeflow.org", "trainshed.dev")))
 
 
 def definitions() -> list[Json]:
@@ -62,6 +62,11 @@ _COLUMNS: dict[Kind, tuple[Json, ...]] = {
     kinds.CLUSTER_TRAINING_RUNTIME: _RUNTIME,
     kinds.CLUSTER_QUEUE: (_column("Cohort", ".spec.cohortName"), *_COUNTS),
     kinds.LOCAL_QUEUE: (_column("ClusterQueue", ".spec.clusterQueue"), *_COUNTS),
+    kinds.RESOURCE_POOL: (
+        _column("Policy", ".spec.scheduler.type"),
+        _column("Nodes", ".status.nodes", "integer"),
+        _column("GPUs", ".status.gpus", "integer"),
+    ),
     kinds.COHORT: (_column("Parent", ".spec.parentName"),),
     kinds.WORKLOAD_PRIORITY_CLASS: (_column("Value", ".value", "integer"),),
     kinds.WORKLOAD: (
