@@ -129,6 +129,22 @@ def test_a_cancelled_job_that_is_still_stopping_cannot_be_released(shed):
     shed.until("leaving", "Cancelled")
 
 
+def test_s6_nobody_is_evicted_for_room_that_a_cancelled_job_is_leaving(shed):
+    shed.submit("leaving", f"trap '' TERM; echo > up; {until('go')}", "--gpus", 4)
+    shed.read("up")
+    shed.submit("bystander", FOREVER, "--gpus", 4, "--priority", "low")
+    shed.until("bystander", "Running")
+    shed("cancel", "leaving")
+    shed.until("leaving", "Stopping")
+
+    shed.submit("urgent", "true", "--gpus", 4, "--priority", "high")
+
+    assert "It starts as soon as leaving has stopped." in shed("why", "urgent").stdout
+    shed.touch("go")
+    shed.until("urgent", "Succeeded")
+    shed.until("bystander", "Running", preemptions=0)
+
+
 def test_s7_a_gang_is_evicted_whole(shed):
     shed.submit("gang", SAVES_ON_TERM, "--nodes", 4, "--gpus", 2)
     ranks = [shed.read(f"up{rank}") for rank in range(4)]

@@ -17,6 +17,7 @@ from trainshed.api import keys
 from trainshed.api.configuration import Configuration
 from trainshed.api.kinds import POD, WORKLOAD
 from trainshed.api.objects import Json, annotations_of, dig, is_deleting, true_condition, uid_of
+from trainshed.api.record import State, record_of
 from trainshed.cluster.interface import Change, Cluster, Key
 from trainshed.controllers.events import Recorder
 from trainshed.scheduler import Scheduler, events
@@ -191,8 +192,10 @@ class Ledger:
 
     def _upsert(self, entry: Entry, obj: Json, spec: WorkloadSpec) -> None:
         admitted = status.admission_of(obj) is not None
-        adopted = workloads.read_admission(obj) if admitted and not entry.holds else None
-        evicting = admitted and status.eviction_reason(obj) is not None
+        evicting = admitted and _is_stopping(obj)
+        # The scheduler takes word of a stop only together with the admission that it is about.
+        is_news = not entry.holds or (evicting and not entry.evicting)
+        adopted = workloads.read_admission(obj) if admitted and is_news else None
         if adopted or spec != entry.spec or evicting != entry.evicting:
             preemptor = status.preemptor_of(obj) if evicting else None
             entry.spec, entry.holds, entry.evicting = spec, admitted, evicting
@@ -217,6 +220,16 @@ class Ledger:
 def _shape(workload: Json) -> object:
     """All that its pod sets are read from."""
     return workload["spec"]["podSets"], annotations_of(workload).get(keys.AVOID)
+
+
+def _is_stopping(workload: Json) -> bool:
+    """A gang that was cancelled or has lost a rank is leaving too, and nobody should be evicted for room that it frees.
+
+    One that was put on hold is left for the scheduler to evict, so that it gets the condition that clients expect.
+    """
+    if status.eviction_reason(workload):
+        return True
+    return status.is_active(workload) and record_of(workload).state is State.STOPPING
 
 
 def _is_finished(workload: Json) -> bool:
