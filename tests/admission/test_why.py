@@ -67,6 +67,14 @@ async def test_only_the_holders_of_what_a_node_lacks_are_named(lab):
     assert lab.why("vit")[1:3] == ["It is 4 CPUs short: the node has 4 free.", "In use by tokenize (12 CPUs)."]
 
 
+async def test_it_says_so_when_only_waiting_will_help(lab):
+    await lab.start(made_by_the_command(vision=4, speech=4), job("resnet", "vision", 4), job("whisper", "speech", 3))
+
+    assert lab.controller.preview(job("vit", "vision", 6)).lines[-1] == (
+        "It can start when enough of that is freed: as jobs end, or are held or cancelled."
+    )
+
+
 async def test_the_command_that_it_suggests_starts_the_job(full_box):
     await full_box.apply(job("vit", "vision", 4))
     gpus = int(full_box.why("vit")[-1].rpartition("--gpus ")[2])
@@ -126,6 +134,7 @@ async def test_s4_fragmentation_is_named(lab):
         "The free room is fragmented: 2 GPUs in all, at most 1 on one node.",
         "Some nodes are ruled out: 1 cordoned or not ready.",
         "In use by a (3 GPUs) and b (3 GPUs).",
+        "It can start when enough of that is freed: as jobs end, or are held or cancelled.",
     ]
 
 

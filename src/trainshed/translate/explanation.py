@@ -65,7 +65,14 @@ def _wait(outlook: Outlook, speaker: Speaker, priorities: Mapping[str, int]) -> 
     if outlook.position and outlook.wait in _IN_LINE and not named_already:
         yield f"Ahead of it in the queue: {speaker.jobs(outlook.ahead, outlook.position)}."
     remedies = [line for remedy in outlook.remedies for line in _remedy(remedy, speaker, priorities)]
-    yield from [*remedies, *_move_guarantee(reason, speaker)] or filter(None, [account.fix])
+    yield from [*remedies, *_move_guarantee(reason, speaker)] or filter(None, [account.fix or _patience(outlook)])
+
+
+def _patience(outlook: Outlook) -> str:
+    """For when no change to the job or its queue is known to help."""
+    reason = outlook.reason
+    held = outlook.wait is Wait.QUOTA or (isinstance(reason, reasons.NoNodes) and reason.holders)
+    return "It can start when enough of that is freed: as jobs end, or are held or cancelled." if held else ""
 
 
 def _start(outlook: Outlook, admission: Admission, speaker: Speaker, opening: str) -> Iterator[str]:
