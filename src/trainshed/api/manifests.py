@@ -1,6 +1,7 @@
 """Reading manifests from YAML and JSON files, as people save them."""
 
 import json
+import math
 import re
 import sys
 from collections.abc import Iterator
@@ -13,14 +14,23 @@ Json = dict[str, Any]
 
 SUFFIXES = (".yaml", ".yml", ".json")
 DEEPEST = 100
-MOST_VALUES = 1_000_000
-"""In one document, with its aliases written out."""
+LARGEST = 16 * 2**20
+"""Of one document with its aliases written out: its text, and `_VALUE_SIZE` for each value."""
+_VALUE_SIZE = 16
 
 _TAG = "tag:yaml.org,2002:"
 # What YAML 1.1 reads as a number or a date, and Kubernetes or the person who typed it does not: 1:30, 2026-01-31.
 _INTEGER = re.compile(r"[-+]?(?:0|[1-9][0-9]*|0[0-7]+|0x[0-9a-fA-F]+)\Z")
 _FLOAT = re.compile(r"[-+]?(?:[0-9]+\.[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?\Z")
 _MODES = ("mode", "defaultMode")
+# What libyaml's commonest complaints usually come down to.
+_FIXES = {
+    "could not find expected ':'": '; write "key: value", with a space after the colon',
+    "did not find expected '-' indicator": "; check the indentation of this line",
+    "did not find expected key": "; check the indentation of this line, and the quotes before it",
+    "found unexpected end of stream": "; a quote further up is never closed",
+    "mapping values are not allowed in this context": '; check the indentation, and quote text that has ": " in it',
+}
 
 
 class Manifest(NamedTuple):
@@ -55,16 +65,18 @@ def values(data: bytes, source: str) -> list[tuple[int, Any]]:
     """Each document that is not empty, with the line on which it starts."""
     try:
         # JSON is YAML too, but for the way in which it escapes rare characters.
-        return [(1, _Builder().checked(json.loads(data, object_pairs_hook=_distinct, parse_constant=str)))]
+        value = json.loads(data, object_pairs_hook=_distinct, parse_constant=str, parse_float=_decimal)
+        return [] if value is None else [(1, _storable(value))]
     except (ValueError, RecursionError):
-        pass
+        pass  # The YAML reader finds the same fault, and knows its line.
     try:
-        return list(_Builder().documents(yaml.parse(data, yaml.CSafeLoader)))
+        return list(_Builder(yaml.parse(data, yaml.CSafeLoader)).documents())
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         lines = data.splitlines()[line - 1 : line]
-        hint = "; indent with spaces, not tabs" if lines and lines[0].lstrip(b" ").startswith(b"\t") else ""
-        raise ManifestError(f"{source}:{line}: {error.problem}{hint}") from error
+        has_tab = lines and lines[0].lstrip(b" ").startswith(b"\t") and "; " not in str(error.problem)
+        fix = "; indent with spaces, not tabs" if has_tab else _FIXES.get(str(error.problem), "")
+        raise ManifestError(f"{source}:{line}: {error.problem}{fix}") from error
     except yaml.YAMLError as error:
         raise ManifestError(f"{source} is not UTF-8 text ({str(error).splitlines()[0]}); save it as that") from error
 
@@ -83,53 +95,69 @@ def _unlisted(value: Any, source: str) -> Iterator[Manifest]:
 
 def _distinct(pairs: list[tuple[str, Any]]) -> Json:
     if len(mapping := dict(pairs)) < len(pairs):
-        raise ValueError("left for the YAML reader, which knows the line")
+        raise ValueError("duplicate key")
     return mapping
+
+
+def _storable(value: Any, depth: int = 0) -> Any:
+    if depth > DEEPEST:
+        raise ValueError("too deep")
+    if isinstance(value, str):
+        value.encode()  # An escape can spell half of a character.
+    for part in [*value, *value.values()] if isinstance(value, dict) else value if isinstance(value, list) else ():
+        _storable(part, depth + 1)
+    return value
+
+
+class _Anchored(NamedTuple):
+    value: Any
+    size: int
+    height: int
 
 
 class _Builder:
     """Makes values from libyaml's events. PyYAML's own way takes duplicate keys, and any aliases and depth."""
 
-    def __init__(self) -> None:
-        self._anchors: dict[str, tuple[Any, int]] = {}
-        self._count = 0
-
-    def checked(self, value: Any, depth: int = 0) -> Any:
-        if depth > DEEPEST:
-            raise ValueError("left for the YAML reader, which knows the line")
-        for part in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
-            self.checked(part, depth + 1)
-        return value
-
-    def documents(self, events: Iterator[yaml.Event]) -> Iterator[tuple[int, Any]]:
+    def __init__(self, events: Iterator[yaml.Event]) -> None:
         self._events = events
-        for event in events:
+        self._anchors: dict[str, _Anchored] = {}
+        self._size = self._deepest = 0
+
+    def documents(self) -> Iterator[tuple[int, Any]]:
+        for event in self._events:
             if isinstance(event, yaml.NodeEvent):
-                self._anchors, self._count = {}, 0
+                self._anchors, self._size = {}, 0
                 if (value := self._value(event, 0, "")) is not None:
                     yield _line(event) + 1, value
 
     def _value(self, event: yaml.Event, depth: int, key: str) -> Any:
-        before = self._count
-        self._count += 1
-        if depth > DEEPEST or self._count > MOST_VALUES:
-            raise _fault(event, f"more than {DEEPEST} levels or {MOST_VALUES:,} values; check the aliases")
-        value: Any
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self._anchors:
                 raise _fault(event, f"*{event.anchor} refers to no finished &{event.anchor}; put quotes around text")
-            value, size = self._anchors[event.anchor]
-            self._count += size
-            return value
+            anchored = self._anchors[event.anchor]
+            self._grow(event, anchored.size, depth + anchored.height)
+            return anchored.value
+        size, deepest, self._deepest = self._size, self._deepest, 0
+        self._grow(event, _VALUE_SIZE + len(key) + len(getattr(event, "value", "")), depth)
+        value: Any
         if isinstance(event, yaml.ScalarEvent):
             value = _scalar(event, key)
         elif isinstance(event, yaml.SequenceStartEvent):
-            value = [self._value(item, depth + 1, key) for item in self._until(yaml.SequenceEndEvent)]
+            value = [self._value(item, depth + 1, "") for item in self._until(yaml.SequenceEndEvent)]
         else:
             value = self._mapping(depth)
         if anchor := getattr(event, "anchor", None):
-            self._anchors[anchor] = value, self._count - before
+            self._anchors[anchor] = _Anchored(value, self._size - size, self._deepest - depth)
+        self._deepest = max(self._deepest, deepest)
         return value
+
+    def _grow(self, event: yaml.Event, size: int, depth: int) -> None:
+        self._size += size
+        self._deepest = max(self._deepest, depth)
+        if depth > DEEPEST:
+            raise _fault(event, f"the document is nested more than {DEEPEST} levels deep; flatten it")
+        if self._size > LARGEST:
+            raise _fault(event, f"the document is over {LARGEST >> 20} MiB with its aliases written out; split it")
 
     def _until(self, end: type[yaml.Event]) -> Iterator[yaml.Event]:
         while not isinstance(event := next(self._events), end):
@@ -141,7 +169,7 @@ class _Builder:
         for event in self._until(yaml.MappingEndEvent):
             if not isinstance(event, yaml.ScalarEvent):
                 raise _fault(event, "a key must be plain text; put quotes around text that starts with {, [ or *")
-            if event.value in own:
+            if event.value in own or (event.value == "<<" and merged):
                 raise _fault(event, f'"{event.value}" is given twice in one mapping; remove one of the two')
             value = self._value(next(self._events), depth + 1, event.value)
             if event.value != "<<" or event.style:
@@ -166,8 +194,12 @@ def _scalar(event: yaml.ScalarEvent, key: str) -> Any:
         # A leading zero means octal, which is meant for a file's mode and a surprise anywhere else.
         return int(text, 8) if key in _MODES else text
     if _FLOAT.match(text):
-        return float(text)
+        return _decimal(text)
     return _WORDS.get(text, text)
+
+
+def _decimal(text: str) -> float | str:
+    return number if math.isfinite(number := float(text)) else text
 
 
 _WORDS: dict[str, bool | None] = {

@@ -80,7 +80,7 @@ def repeats(values: Iterable[tuple[str, str]]) -> Faults:
 
 def nearest(word: str, known: Iterable[str]) -> str | None:
     by_lower_case = {candidate.lower(): candidate for candidate in known}
-    close = difflib.get_close_matches(word.lower()[:100], by_lower_case, n=1, cutoff=0.7)
+    close = difflib.get_close_matches(word.lower()[:100], by_lower_case, n=1, cutoff=0.65)
     return by_lower_case[close[0]] if close else None
 
 
