@@ -51,6 +51,8 @@ def multiplying(levels, width):
         ("a: 1\nb: 2\na: 3", r'jobs.yaml:3: "a" is given twice'),
         ('{\n\t"a": 1,\n\t"a": 2\n}', r'jobs.yaml:3: "a" is given twice'),
         ("a:\n\tb: 1", "jobs.yaml:2: .*spaces, not tabs"),
+        ("```yaml\na: 1\n```", "jobs.yaml:1: .*Markdown"),
+        ("a:\N{NO-BREAK SPACE}1\nb: 2", "jobs.yaml:2: .*no-break space"),
         ("a: 1\n  b: 2", "jobs.yaml:2: .*indentation"),
         ("a: &a [*a]", r"jobs.yaml:1: \*a refers to no finished"),
         (multiplying(20, 9), "jobs.yaml:8: .*aliases"),

@@ -73,12 +73,23 @@ def values(data: bytes, source: str) -> list[tuple[int, Any]]:
         return list(_Builder(yaml.parse(data, yaml.CSafeLoader)).documents())
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        lines = data.splitlines()[line - 1 : line]
-        has_tab = lines and lines[0].lstrip(b" ").startswith(b"\t") and "; " not in str(error.problem)
-        fix = "; indent with spaces, not tabs" if has_tab else _FIXES.get(str(error.problem), "")
+        fix = _fix(str(error.problem), data.splitlines()[max(line - 2, 0) : line])
         raise ManifestError(f"{source}:{line}: {error.problem}{fix}") from error
     except yaml.YAMLError as error:
         raise ManifestError(f"{source} is not UTF-8 text ({str(error).splitlines()[0]}); save it as that") from error
+
+
+def _fix(problem: str, last_lines: list[bytes]) -> str:
+    """What to do about one of libyaml's complaints. Our own already say."""
+    if "; " in problem or not last_lines:
+        return ""
+    if last_lines[-1].lstrip(b" ").startswith(b"\t"):
+        return "; indent with spaces, not tabs"
+    if last_lines[-1].startswith(b"```"):
+        return "; remove the ``` lines that came with it from Markdown"
+    if any("\N{NO-BREAK SPACE}".encode() in line for line in last_lines):
+        return "; this line or the one before has a no-break space, as web pages do, so type its spaces again"
+    return _FIXES.get(problem, "")
 
 
 def _unlisted(value: Any, source: str) -> Iterator[Manifest]:
