@@ -38,6 +38,7 @@ def attach(client: Client, name: str, output: Output | None) -> Json:
         for job in versions(client, name):
             story.tell(job)
     except KeyboardInterrupt:
+        name = name.rpartition("/")[2]
         click.echo(
             f"\nDetached; job {name} goes on.\n"
             f"  Follow it:  trainshed logs -f{client.flags} {name}\n"
