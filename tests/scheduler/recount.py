@@ -38,6 +38,8 @@ class Recount:
                     table.pop(uid, None)
             case events.NamespaceUpserted():
                 self.namespaces[event.name] = event
+            case events.FleetChanged():
+                pass  # A fleet holds nothing: its nodes do.
             case _ if name.endswith("Upserted"):
                 kinds[name.removesuffix("Upserted")][event.spec.name] = event.spec
             case _:

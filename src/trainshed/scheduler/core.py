@@ -1,15 +1,21 @@
 """The scheduler's one door."""
 
-from trainshed.scheduler import explain, intake, status, upkeep
+from msgspec import structs
+
+from trainshed.scheduler import explain, intake, scaling, status, upkeep
 from trainshed.scheduler.cycle import Cycle
 from trainshed.scheduler.effects import Effect
-from trainshed.scheduler.events import Event
+from trainshed.scheduler.events import Event, TimePassed
+from trainshed.scheduler.flavors import Demand
+from trainshed.scheduler.fleets import Scaling
+from trainshed.scheduler.forecast import Forecast, forecast
 from trainshed.scheduler.idle import IdleCluster, stranger
-from trainshed.scheduler.reasons import Reason
+from trainshed.scheduler.reasons import AwaitingMachines, Growth, NoNodes, Reason
 from trainshed.scheduler.reports import Changes, ClusterQueueStatus, LocalQueueStatus, Outlook
 from trainshed.scheduler.routing import catch_up
 from trainshed.scheduler.specs import Admission, Settings, WorkloadSpec
 from trainshed.scheduler.state import State
+from trainshed.scheduler.workloads import Workload
 
 
 class Scheduler:
@@ -18,9 +24,13 @@ class Scheduler:
     def __init__(self, settings: Settings | None = None) -> None:
         self._state = State(settings or Settings())
         self._idle = IdleCluster(self._state.settings)
+        self._forecast: Forecast | None = None
+        """Kept until something changes, because `why` is asked of every workload in line."""
 
     def handle(self, event: Event) -> None:
         """Take note of a change. Nothing is decided until `schedule`."""
+        if not isinstance(event, TimePassed) or event.now > self._state.now:
+            self._forecast = None
         intake.handle(self._state, event)
         self._idle.handle(event)
 
@@ -43,7 +53,13 @@ class Scheduler:
         if state.unreported:
             upkeep.report_waits(state, calm=not state.wakeups.busy)
         effects, state.effects = state.effects, []
+        if effects:
+            self._forecast = None
         return effects
+
+    def scale(self) -> dict[str, Scaling]:
+        """What each pool that can grow should do now. Nothing changes. `scaling` shows how to act on it."""
+        return scaling.scale(self._caught_up())
 
     @property
     def busy(self) -> bool:
@@ -71,12 +87,12 @@ class Scheduler:
         """
         state = self._caught_up()
         workload = state.workloads.get(uid)
-        return explain.outlook(state, workload, remedies=remedies) if workload and not workload.started else None
+        return self._outlook(workload, remedies=remedies) if workload and not workload.started else None
 
     def preview(self, spec: WorkloadSpec) -> Outlook:
         """What would happen if this workload were submitted now. Nothing changes."""
         state = self._caught_up()
-        return explain.outlook(state, stranger(state, spec), remedies=True)
+        return self._outlook(stranger(state, spec), remedies=True)
 
     def never_fits(self, spec: WorkloadSpec) -> Reason | None:
         """Why these queues and nodes could not hold the workload even if idle, or None if they could.
@@ -106,6 +122,24 @@ class Scheduler:
     def take_changes(self) -> Changes:
         """Whose status may have changed since the last call."""
         return status.take_changes(self._caught_up())
+
+    def _outlook(self, workload: Workload, *, remedies: bool) -> Outlook:
+        outlook = explain.outlook(self._state, workload, remedies=remedies)
+        if not (self._state.fleets and isinstance(outlook.reason, NoNodes) and (growth := self._growth(workload))):
+            return outlook
+        if growth.growth is not Growth.STARTING:
+            never = self.never_fits(workload.spec)
+            growth = never if isinstance(never, AwaitingMachines) else growth
+        return structs.replace(outlook, reason=structs.replace(growth, nodes=outlook.reason))
+
+    def _growth(self, workload: Workload) -> AwaitingMachines | None:
+        state = self._state
+        if workload.shape is None:
+            assert workload.local.queue
+            demand = Demand(workload.spec, workload.counts(), workload.local.queue, state.catalog)
+            return forecast(state, scaling.reviewed(state), (workload, demand)).reasons.get(workload)
+        self._forecast = self._forecast or forecast(state, scaling.reviewed(state))
+        return self._forecast.reasons.get(workload) or self._forecast.reasons.get(workload.shape)
 
     def _caught_up(self) -> State:
         catch_up(self._state)

@@ -68,7 +68,14 @@ class OutOfTime(Struct, frozen=True, tag=True):
     limit: int
 
 
-Cause = Preempted | Drained | Deactivated | OutOfTime
+class Reclaimed(Struct, frozen=True, tag=True):
+    """The machine under one of its pods is going away."""
+
+    pool: str
+    node: str
+
+
+Cause = Preempted | Drained | Deactivated | OutOfTime | Reclaimed
 
 
 class Admit(Struct, frozen=True):

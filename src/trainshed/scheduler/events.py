@@ -5,6 +5,7 @@ Events may come in any order, and may repeat. One that names something unknown d
 
 from msgspec import Struct
 
+from trainshed.scheduler.fleets import Fleet
 from trainshed.scheduler.specs import (
     Admission,
     ClusterQueueSpec,
@@ -88,6 +89,16 @@ class NodeRemoved(Struct, frozen=True):
     name: str
 
 
+class FleetChanged(Struct, frozen=True):
+    """A pool can grow, and has these machines. Gangs on one that is reclaimed or ending are evicted."""
+
+    fleet: Fleet
+
+
+class FleetRemoved(Struct, frozen=True):
+    pool: str
+
+
 class WorkloadUpserted(Struct, frozen=True):
     """A new or changed workload.
 
@@ -136,6 +147,8 @@ Event = (
     | NamespaceRemoved
     | NodeUpserted
     | NodeRemoved
+    | FleetChanged
+    | FleetRemoved
     | WorkloadUpserted
     | GangStopped
     | WorkloadFinished

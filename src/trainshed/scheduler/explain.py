@@ -258,10 +258,7 @@ def _more_quota(planner: Planner) -> Iterator[RaiseQuota]:
         options = [option for option in slot.options if not option.refusal]
         if not options:
             return
-        option = min(options, key=lambda option: len(_short(queue, option, assignment.usage)))
-        assignment.options.append(option)
-        for cell, amount in option.usage.items():
-            assignment.usage[cell] = assignment.usage.get(cell, 0) + amount
+        assignment.take(min(options, key=lambda option: len(_short(queue, option, assignment.usage))))
     short = [(cell, need) for cell, need in assignment.usage.items() if need > _available(queue, cell)]
     if len(short) == 1 and not isinstance(place(planner.asks(assignment), {}, planner.state.settings.fit), Unplaced):
         cell, need = short[0]

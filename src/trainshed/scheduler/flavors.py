@@ -178,6 +178,12 @@ class Assignment:
         slots = self.demand.slots
         return slots[len(self.options)] if len(self.options) < len(slots) else None
 
+    def take(self, option: Option) -> None:
+        """For the next slot."""
+        self.options.append(option)
+        for cell, amount in option.usage.items():
+            self.usage[cell] = self.usage.get(cell, 0) + amount
+
     def chosen(self, index: int) -> list[tuple[Slot, FlavorSpec]]:
         """Of one pod set."""
         pairs = zip(self.demand.slots, self.options, strict=False)

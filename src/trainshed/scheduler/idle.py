@@ -5,9 +5,11 @@ from msgspec import structs
 from trainshed.scheduler import events, intake
 from trainshed.scheduler.explain import reason_for
 from trainshed.scheduler.flavors import Demand
+from trainshed.scheduler.fleets import Stage
+from trainshed.scheduler.forecast import forecast
 from trainshed.scheduler.planning import Plan, Planner
 from trainshed.scheduler.queues import LocalQueue
-from trainshed.scheduler.reasons import Reason
+from trainshed.scheduler.reasons import Growth, NoNodes, Reason
 from trainshed.scheduler.routing import bar, catch_up
 from trainshed.scheduler.specs import Settings, StopPolicy, WorkloadSpec
 from trainshed.scheduler.state import State
@@ -39,6 +41,9 @@ class IdleCluster:
                 event = events.ClusterQueueUpserted(structs.replace(queue, stop_policy=StopPolicy.NONE))
             case events.LocalQueueUpserted(local):
                 event = events.LocalQueueUpserted(structs.replace(local, stop_policy=StopPolicy.NONE))
+            case events.FleetChanged(fleet):
+                joined = (m.moved(Stage.BUSY, 0) for m in fleet.machines if m.node and m.stage is not Stage.STARTING)
+                event = events.FleetChanged(structs.replace(fleet, machines=tuple(joined), failure=None))
         intake.handle(self._state, event)
 
     def never_fits(self, spec: WorkloadSpec) -> Reason | None:
@@ -48,5 +53,14 @@ class IdleCluster:
         queue = workload.local.queue
         if (barred := bar(state, workload)) or queue is None:
             return barred
-        outcome = Planner(state, workload, Demand(spec, workload.counts(), queue, state.catalog)).decide()
-        return None if isinstance(outcome, Plan) else reason_for(state, outcome, spec.user)
+        demand = Demand(spec, workload.counts(), queue, state.catalog)
+        outcome = Planner(state, workload, demand).decide()
+        if isinstance(outcome, Plan):
+            return None
+        reason = reason_for(state, outcome, spec.user)
+        grown = forecast(state, state.fleets, (workload, demand)).reasons.get(workload) if state.fleets else None
+        if grown and grown.growth is Growth.STARTING:
+            return None
+        if grown and isinstance(reason, NoNodes):
+            return structs.replace(grown, growth=Growth.NEVER, nodes=reason)
+        return reason

@@ -5,6 +5,7 @@ from typing import TypeVar
 from msgspec import structs
 
 from trainshed.scheduler import events
+from trainshed.scheduler.fleets import Fleet
 from trainshed.scheduler.history import History
 from trainshed.scheduler.nodes import Node
 from trainshed.scheduler.specs import ClusterQueueSpec, Labels, LocalQueueSpec, NodeSpec, WorkloadSpec
@@ -28,6 +29,10 @@ def handle(state: State, event: events.Event) -> None:
             _on_node(state, node.name, node)
         case events.NodeRemoved(name):
             _on_node(state, name, None)
+        case events.FleetChanged(fleet):
+            _on_fleet(state, fleet.spec.pool, fleet)
+        case events.FleetRemoved(pool):
+            _on_fleet(state, pool, None)
         case events.ClusterQueueUpserted(queue):
             _on_cluster_queue(state, queue.name, queue)
         case events.ClusterQueueRemoved(name):
@@ -122,6 +127,13 @@ def _on_node(state: State, name: str, spec: NodeSpec | None) -> None:
     state.displaced.clear()
     if spec and _may_help(node, old, free):
         state.wakeups.freed(None, [node])
+
+
+def _on_fleet(state: State, pool: str, fleet: Fleet | None) -> None:
+    if _replace(state.fleets, pool, fleet):
+        state.doomed = {node: name for name, each in state.fleets.items() for node in each.doomed_nodes()}
+        for node in filter(None, map(state.nodes.by_name.get, state.doomed)):
+            state.unchecked.update(dict.fromkeys(node.tenants))
 
 
 def _may_help(node: Node, old: NodeSpec, was_free: dict[str, int]) -> bool:

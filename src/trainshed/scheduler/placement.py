@@ -78,7 +78,7 @@ def place(asks: Sequence[Ask], overlay: Overlay, fit: Fit) -> Seats | Unplaced:
                 break
             seats |= found
             if group is not order[-1]:
-                left = _without(left, group, found)
+                left = without(left, group, found)
         else:
             return seats
         if group is order[0] or not retries:
@@ -93,7 +93,7 @@ def _size(ask: Ask) -> tuple[int, ...]:
     return amounts.get(ask.selection.gpu, 0), amounts.get("cpu", 0), amounts.get("memory", 0), ask.count
 
 
-def _without(overlay: Overlay, asks: Sequence[Ask], seats: Seats) -> Overlay:
+def without(overlay: Overlay, asks: Sequence[Ask], seats: Seats) -> Overlay:
     left = dict(overlay)
     for ask in asks:
         for node, pods in Counter(seats[ask.index]).items():
@@ -155,7 +155,7 @@ def _fill(domain: Room, group: list[Ask], overlay: Overlay) -> Seats | None:
     within = domain.path
     for position, ask in enumerate(group):
         if position:
-            overlay = _without(overlay, [group[position - 1]], seats)
+            overlay = without(overlay, [group[position - 1]], seats)
             domain = ask.survey(overlay, within)
         if domain.pods < ask.padded():
             return None

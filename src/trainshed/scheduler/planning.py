@@ -99,7 +99,7 @@ class Planner:
         """Plan for exactly these counts. If a gang that needs nodes fails in one flavor, the others get their turn."""
         if demand.uncovered:
             return Refusal(Assignment(demand), Wait.NO_MATCHING_FLAVOR)
-        if cap := self._cap(demand):
+        if cap := self.cap(demand):
             self.lacks.add(Wait.CAP)
             return Refusal(Assignment(demand), Wait.CAP, cap=cap)
 
@@ -165,6 +165,14 @@ class Planner:
     def _preemptor(self, usage: Usage, short: list[Cell]) -> Preemptor:
         spared = self.state.displaced.get(self.spec.uid, ())
         return Preemptor(self.spec, self.queue, usage, short, self.now, spared)
+
+    def quota_victims(self, usage: Usage) -> Victims | None:
+        """Who would have to go for it to have this quota, whatever the nodes. None if nobody's going would do."""
+        self._searched.clear()
+        short = [cell for cell, amount in usage.items() if amount > self.queue.available(cell)]
+        if not all(usage[cell] <= self.queue.ceiling(cell) and self._may_search(cell, usage[cell]) for cell in short):
+            return None
+        return self._for_quota(self._preemptor(usage, short))
 
     def _for_quota(self, preemptor: Preemptor) -> Victims | None:
         if self.queue.fits(preemptor.usage):
@@ -233,7 +241,7 @@ class Planner:
                 wait = Wait.EXCEEDS_MAX_QUOTA
         return wait
 
-    def _cap(self, demand: Demand) -> CapReached | None:
+    def cap(self, demand: Demand) -> CapReached | None:
         queue, limits, user = self.queue, self.queue.spec.limits, self.spec.user
         if limits.max_running is not None and len(queue.holders) >= limits.max_running:
             return CapReached(Cap.RUNNING, limits.max_running, len(queue.holders), 1)

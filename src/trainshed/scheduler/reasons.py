@@ -124,6 +124,32 @@ class NoNodes(Struct, frozen=True, tag=True):
     """Node, GPU id and why."""
 
 
+class Growth(StrEnum):
+    """What a pool that can grow does for a workload. Of several pools, the one that comes first here is named."""
+
+    STARTING = "Starting"
+    FAILING = "Failing"
+    NO_QUOTA = "NoQuota"
+    """Those ahead of it, for which the pool grows, will have the quota."""
+    AT_MAXIMUM = "AtMaximum"
+    NEVER = "Never"
+    """As many machines as the pool may have could not hold it."""
+
+
+class AwaitingMachines(Struct, frozen=True, tag=True):
+    pool: str
+    growth: Growth
+    count: int
+    """How many of the machines that are starting it would use."""
+    maximum: int
+    shape: Amounts
+    error: str
+    """Of the last launch, if that failed."""
+    retry_at: int
+    nodes: NoNodes | None = None
+    """How it stands with the nodes that there are."""
+
+
 class AwaitingVictims(Struct, frozen=True, tag=True):
     """Its room is held for it, and it starts when these have stopped."""
 
@@ -197,6 +223,7 @@ Reason = (
     NoQuota
     | UncoveredResource
     | NoNodes
+    | AwaitingMachines
     | AwaitingVictims
     | Behind
     | CapReached

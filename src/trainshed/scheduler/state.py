@@ -9,6 +9,7 @@ from msgspec import structs
 from sortedcontainers import SortedList
 
 from trainshed.scheduler.effects import Admit, Effect, Evict, Preempted
+from trainshed.scheduler.fleets import Fleet
 from trainshed.scheduler.hierarchy import Hierarchy
 from trainshed.scheduler.nodes import Node, Nodes, Tenancy, add
 from trainshed.scheduler.queues import ClusterQueue, LocalQueue
@@ -27,6 +28,9 @@ class State:
         self.hierarchy = Hierarchy()
         self.catalog = self.hierarchy.catalog
         self.nodes = Nodes(settings.gpu)
+        self.fleets: dict[str, Fleet] = {}
+        self.doomed: dict[str, str] = {}
+        """The pool of each node whose machine is going away."""
         self.wakeups = Wakeups(settings)
         self.workloads: dict[str, Workload] = {}
         self.promised: dict[Workload, None] = {}
@@ -197,7 +201,7 @@ class State:
             queue.charge(usage, sign, PRESENT)
             workload.local.admitted += sign
             for cell, amount in usage.items():
-                _tally(workload.local.usage, cell, sign * amount)
+                tally(workload.local.usage, cell, sign * amount)
             self.changed_locals.add(workload.local)
         if phase is Phase.RUNNING and sign > 0:
             insort(queue.running, workload, key=Workload.victim_rank)
@@ -209,8 +213,8 @@ class State:
             else:
                 del index[workload]
         gpus = sum(amount for cell, amount in usage.items() if cell.resource == self.settings.gpu)
-        _tally(queue.jobs_by_user, spec.user, sign)
-        _tally(queue.gpus_by_user, spec.user, sign * gpus)
+        tally(queue.jobs_by_user, spec.user, sign)
+        tally(queue.gpus_by_user, spec.user, sign * gpus)
         self.changed_queues.add(queue)
 
     def _take_up(self, workload: Workload) -> None:
@@ -236,7 +240,7 @@ class State:
             self.nodes.move_in(node, workload, tenancy)
 
 
-def _tally(totals: Counter[Key], key: Key, change: int) -> None:
+def tally(totals: Counter[Key], key: Key, change: int) -> None:
     totals[key] += change
     if not totals[key]:
         del totals[key]

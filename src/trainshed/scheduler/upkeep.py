@@ -1,7 +1,7 @@
 """What scheduling does outside the cycle: keeping promises, stopping gangs, and reporting who waits."""
 
 from trainshed.scheduler.cycle import carry_out
-from trainshed.scheduler.effects import Cause, Deactivated, Drained, Evict, OutOfTime, Waiting
+from trainshed.scheduler.effects import Cause, Deactivated, Drained, Evict, OutOfTime, Reclaimed, Waiting
 from trainshed.scheduler.planning import Plan, Planner
 from trainshed.scheduler.queues import ClusterQueue
 from trainshed.scheduler.quota import PRESENT
@@ -20,13 +20,13 @@ def stop_gangs(state: State) -> None:
             continue
         left = workload.time_left()
         deadline = None if left is None else workload.admission.at + left
-        if cause := _cause_to_stop(workload, overdue=deadline is not None and deadline <= state.now):
+        if cause := _cause_to_stop(state, workload, overdue=deadline is not None and deadline <= state.now):
             state.evict(Evict(workload.uid, cause))
         else:
             state.set_timer(workload, deadline, workload.protected_until())
 
 
-def _cause_to_stop(workload: Workload, *, overdue: bool) -> Cause | None:
+def _cause_to_stop(state: State, workload: Workload, *, overdue: bool) -> Cause | None:
     if overdue:
         return OutOfTime(workload.spec.max_execution_time or 0)
     if not workload.spec.active:
@@ -35,6 +35,8 @@ def _cause_to_stop(workload: Workload, *, overdue: bool) -> Cause | None:
         return Drained(workload.spec.queue, local=True)
     if workload.queue.spec.stop_policy is StopPolicy.HOLD_AND_DRAIN:
         return Drained(workload.queue.name, local=False)
+    if state.doomed and (node := next((node for node in workload.nodes if node.name in state.doomed), None)):
+        return Reclaimed(state.doomed[node.name], node.name)
     return None
 
 

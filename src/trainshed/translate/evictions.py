@@ -48,6 +48,10 @@ def eviction(cause: Cause, victim: Speaker) -> Eviction:
             return Eviction(cause, status.DEACTIVATED, message)
         case effects.OutOfTime(limit):
             return Eviction(cause, status.TIMED_OUT, words.out_of_time(limit))
+        case effects.Reclaimed(pool, node):
+            return Eviction(
+                cause, status.PREEMPTED, f"Its machine {node}, of pool {pool}, was reclaimed or has stopped."
+            )
     assert_never(cause)
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple, assert_never
 from trainshed.api import duration, keys, kinds
 from trainshed.api.objects import Json, dig, namespace_of, timestamp
 from trainshed.scheduler import reasons
-from trainshed.scheduler.reasons import Cap, Holder, Inactivity, QuotaShortfall, Reason, Wait
+from trainshed.scheduler.reasons import Cap, Growth, Holder, Inactivity, QuotaShortfall, Reason, Wait
 from trainshed.scheduler.specs import Cell, WorkloadSpec
 from trainshed.translate import words
 from trainshed.translate.setup import Setup
@@ -73,6 +73,8 @@ class Speaker:
                 return self._no_quota(reason)
             case reasons.NoNodes():
                 return self._no_nodes(reason)
+            case reasons.AwaitingMachines():
+                return self._machines(reason)
             case reasons.CapReached():
                 return self._cap(reason)
             case reasons.QueueInactive():
@@ -174,17 +176,44 @@ class Speaker:
                 return f"Flavor {flavor} takes only jobs that ask for a topology."
         return f"It asks for a topology, and flavor {refusal.flavor} has none."
 
-    def _no_nodes(self, reason: reasons.NoNodes) -> Account:
+    def _machines(self, reason: reasons.AwaitingMachines) -> Account:
+        assert reason.nodes
+        pool, present = reason.pool, self._no_nodes(reason.nodes)
+        match reason.growth:
+            case Growth.STARTING:
+                lately = (f"The last launch failed: {reason.error}",) if reason.error else ()
+                needs = f"It needs {words.count(reason.count, 'machine')} more than are ready."
+                return Account(f"Waiting for machines to start in pool {pool}.", (needs, *lately))
+            case Growth.FAILING:
+                again = f"The next try is in {duration.render(max(reason.retry_at - self.now, 0))}."
+                return Account(
+                    f"Waiting for machines, but launches in pool {pool} are failing: {reason.error}", (again,)
+                )
+            case Growth.NO_QUOTA:
+                return Account(f"Waiting for quota: the jobs ahead of it take what queue {self.queue} has left.")
+            case Growth.AT_MAXIMUM:
+                limit = f"Pool {pool} cannot grow enough: it may have {words.count(reason.maximum, 'machine')}."
+                return Account(present.summary, (limit, *present.details))
+        offered = {r: n for r, n in reason.shape.items() if r in (keys.GPU, *reason.nodes.request)}
+        machines = f"{words.count(reason.maximum, 'machine')} with {words.amounts(offered)}"
+        return Account(
+            f"Pool {pool} can never supply {self._pods(reason.nodes)}: it has at most {machines}.",
+            fix="Ask for less, or use another pool.",
+        )
+
+    def _pods(self, reason: reasons.NoNodes) -> str:
         pods, each = words.count(reason.count, "pod"), words.amounts(reason.request)
         shape = f"{pods} with {each}{' each' if reason.count > 1 else ''}" if each else pods
         shape += f", together in one {reason.level}" if reason.level else ""
-        shape += f" ({reason.pod_set})" if len(self.spec.pod_sets) > 1 else ""
+        return shape + (f" ({reason.pod_set})" if len(self.spec.pod_sets) > 1 else "")
+
+    def _no_nodes(self, reason: reasons.NoNodes) -> Account:
         details = [*self._room(reason), *self._ruled_out(reason)]
         if reason.holders:
             counted = None if reason.held == "pods" else reason.held
             details.append(f"In use by {self._holders(reason.holders, counted)}.")
         details += [f"GPU {gpu} on {node} is unavailable: {why}." for node, gpu, why in reason.unavailable_devices]
-        return Account(f"Waiting for room on the nodes: it needs {shape}.", tuple(details))
+        return Account(f"Waiting for room on the nodes: it needs {self._pods(reason)}.", tuple(details))
 
     def _room(self, reason: reasons.NoNodes) -> Iterator[str]:
         matching = _usable_nodes(reason)
