@@ -1,6 +1,7 @@
 """The commands. Each module is imported only when one of its commands runs, since start-up is most of their time."""
 
 import importlib
+import keyword
 
 import click
 
@@ -16,9 +17,10 @@ _MODULES = {
     "render": ("render",),
     "serve": ("serve", "stop", "kubeconfig"),
     "install": ("manifests",),
+    "imports": ("import",),
     "operator": ("operator",),
 }
-_WITHOUT_CLUSTER = ("render", "serve", "stop", "kubeconfig", "manifests")
+_WITHOUT_CLUSTER = ("render", "import", "serve", "stop", "kubeconfig", "manifests")
 
 
 class _Commands(click.Group):
@@ -28,7 +30,8 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         for module, names in _MODULES.items():
             if cmd_name in names:
-                command: click.Command = getattr(importlib.import_module(f"{__name__}.{module}"), cmd_name)
+                function = f"{cmd_name}_" if keyword.iskeyword(cmd_name) else cmd_name
+                command: click.Command = getattr(importlib.import_module(f"{__name__}.{module}"), function)
                 return command
         return None
 

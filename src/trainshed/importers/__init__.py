@@ -1,0 +1,1 @@
+"""Other schedulers' configuration as our objects. Bytes go in; objects and notes come out."""
