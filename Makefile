@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test test-cluster lint
 
 demo: .venv/examples.stamp
 	$(BIN)/python examples/demo.py
@@ -9,7 +9,11 @@ demo: .venv/examples.stamp
 test: lint
 	scripts/install-kubectl
 	scripts/install-mpi
+	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest -n 3 --dist loadfile
+
+test-cluster: .venv/test.stamp
+	$(BIN)/pytest tests/kubernetes
 
 lint: .venv/test.stamp
 	$(BIN)/ruff check
