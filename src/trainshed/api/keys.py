@@ -30,6 +30,12 @@ MAX_RUNNING_JOBS = "trainshed.dev/max-running-jobs"
 MAX_JOBS_PER_USER = "trainshed.dev/max-jobs-per-user"
 MAX_GPUS_PER_USER = "trainshed.dev/max-gpus-per-user"
 
+# Who may use a ClusterQueue, a ResourcePool or a priority class on a shared machine: names, separated by commas.
+USERS = "trainshed.dev/users"
+GROUPS = "trainshed.dev/groups"
+PRIORITIES = "trainshed.dev/priorities"
+"""On a ClusterQueue: WorkloadPriorityClasses that all of its users may use in it."""
+
 # The server stamps this on every object, and it never changes.
 OWNER = "trainshed.dev/owner"
 

@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Any
 
+from trainshed.api import keys
+
 Json = dict[str, Any]
 
 
@@ -37,6 +39,11 @@ def labels_of(obj: Json) -> Mapping[str, str]:
 
 def annotations_of(obj: Json) -> Mapping[str, str]:
     return obj.get("metadata", {}).get("annotations") or {}
+
+
+def owner_of(obj: Json) -> str:
+    """The user whose object it is."""
+    return annotations_of(obj).get(keys.OWNER, "")
 
 
 def is_deleting(obj: Json) -> bool:

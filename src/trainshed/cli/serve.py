@@ -85,12 +85,22 @@ def stop() -> None:
 
 
 @click.command()
+@click.option("--revoke", is_flag=True, help="End your token, and whatever is connected with it.")
+@click.option("--user", metavar="NAME", help="With --revoke, for administrators: whose token.")
 @options.document_format
-def kubeconfig(output: str) -> None:
+def kubeconfig(revoke: bool, user: str | None, output: str) -> None:
     """Print a kubeconfig, for kubectl and the Kubeflow SDK.
 
     It holds your token. Jobs sent with it get the PATH that you have now.
     """
+    if revoke:
+        done = EmbeddedClient().post("/revoke", {"user": user})
+        said = f"The token of {done['user']} is revoked." if done["revoked"] else f"{done['user']} has no token."
+        as_json(done) if output == "json" else click.echo(said)
+        return
+    if user:
+        raise click.UsageError("--user goes with --revoke; each user prints their own kubeconfig")
+
     import yaml
 
     config = EmbeddedClient().post("/kubeconfig", {"path": base64.b64encode(os.environb.get(b"PATH", b"")).decode()})

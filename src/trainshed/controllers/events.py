@@ -9,8 +9,20 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import NamedTuple, NoReturn
 
+from trainshed.api import keys
 from trainshed.api.kinds import BY_NAME, EVENT
-from trainshed.api.objects import Json, dig, name_of, namespace_of, reference_to, seconds_of, timestamp, uid_of
+from trainshed.api.objects import (
+    Json,
+    dig,
+    name_of,
+    namespace_of,
+    owner_of,
+    reference_to,
+    seconds_of,
+    timestamp,
+    uid_of,
+    with_annotations,
+)
 from trainshed.cluster.interface import Change, Cluster
 
 log = logging.getLogger(__name__)
@@ -130,4 +142,6 @@ class Recorder:
             "firstTimestamp": timestamp(repeats.first),
             "count": repeats.times,
         }
+        if user := owner_of(obj):
+            event = with_annotations(event, {keys.OWNER: user})
         await self._cluster.create(EVENT, event | latest)

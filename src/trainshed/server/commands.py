@@ -15,7 +15,7 @@ from trainshed.api.errors import BadRequest
 from trainshed.api.objects import Json
 from trainshed.cluster.interface import Change
 from trainshed.cluster.store import Store
-from trainshed.server import views
+from trainshed.server import access, views
 from trainshed.server.credentials import Credentials
 from trainshed.server.desk import Batch, Desk
 from trainshed.server.identity import USER, Identities
@@ -37,6 +37,10 @@ class _Client(msgspec.Struct):
     path: bytes
 
 
+class _Revocation(msgspec.Struct):
+    user: str | None = None
+
+
 class Commands:
     def __init__(
         self, store: Store, desk: Desk, identities: Identities, credentials: Credentials, url: str, stop: asyncio.Event
@@ -54,6 +58,7 @@ class Commands:
             ("POST", job + "/{verb:cancel|hold|release}", self._order),
             ("POST", "/queues/{name}/{verb:create|set|delete}", self._queue),
             ("POST", "/kubeconfig", self._kubeconfig),
+            ("POST", "/revoke", self._revoke),
             ("POST", "/report", self._report),
             ("POST", "/stop", self._shut_down),
         ]
@@ -74,7 +79,8 @@ class Commands:
     async def _list(self, request: web.Request) -> object:
         listing = request.match_info["listing"]
         if listing == "jobs":
-            return views.jobs(self._store, request.query.get("namespace", ""), time.time())
+            rows = views.jobs(self._store, request.query.get("namespace", ""), time.time())
+            return [access.shown_job(request[USER], row) for row in rows]
         return {"queues": views.queues, "nodes": views.nodes, "runtimes": views.runtimes}[listing](self._store)
 
     def _named_job(self, request: web.Request) -> Json:
@@ -99,10 +105,10 @@ class Commands:
                         await committed.wait()
         finally:
             self._store.commit_listeners.remove(on_commit)
-        return detail
+        return access.shown_job(request[USER], detail)
 
     async def _why(self, request: web.Request) -> object:
-        return self._desk.why(self._named_job(request))
+        return access.shown_job(request[USER], self._desk.why(self._named_job(request)))
 
     async def _order(self, request: web.Request) -> object:
         verb, job = request.match_info["verb"], self._named_job(request)
@@ -140,11 +146,18 @@ class Commands:
             "current-context": "trainshed",
         }
 
+    async def _revoke(self, request: web.Request) -> object:
+        user = request[USER]
+        if (name := (await _body(request, _Revocation)).user or user.name) != user.name:
+            access.require_admin(user, "revoke another user's token")
+        return {"user": name, "revoked": self._identities.revoke_token(name)}
+
     async def _report(self, request: web.Request) -> object:
         await receive_report(self._store, self._credentials, request)
         return {}
 
     async def _shut_down(self, request: web.Request) -> object:
+        access.require_admin(request[USER], "stop the server")
         self._stop.set()
         return {"pid": os.getpid()}
 

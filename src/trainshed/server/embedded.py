@@ -76,7 +76,7 @@ async def serve(home: Path, settings: Settings, on_ready: Callable[[str], None])
         gangs = GangController(store, LocalSite(store), recorder)
         loops = (store, recorder, BalanceController(store), IntakeController(store, recorder), admission, gangs, agent)
 
-        registry = Registry(store, ServerPolicy(store))
+        registry = Registry(store, ServerPolicy(store, identities.is_admin))
         commands = Commands(store, Desk(store, registry, admission), identities, credentials, url, stop)
         app = web.Application(middlewares=[rest.errors, _identifying(identities)], client_max_size=LARGEST_BATCH)
         app.add_routes([*commands.routes(), *rest.routes(store, registry, agent.logs)])
@@ -119,9 +119,10 @@ def _prepare_process() -> None:
 def _identifying(identities: Identities) -> Middleware:
     @web.middleware
     async def identify(request: web.Request, handler: Handler) -> web.StreamResponse:
-        if request.path != REPORT_PATH:  # Which takes a job's token instead.
-            request[USER] = identities.identify(request)
-        return await handler(request)
+        if request.path == REPORT_PATH:  # Which takes a job's token instead.
+            return await handler(request)
+        with identities.identified(request) as request[USER]:
+            return await handler(request)
 
     return identify
 

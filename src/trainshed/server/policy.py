@@ -1,5 +1,7 @@
 """The checks on a write that need more than the one document: owners, references, and what could never run."""
 
+from collections.abc import Callable
+
 from trainshed import jobs
 from trainshed.api import keys, references
 from trainshed.api.errors import Cause, Forbidden, Invalid
@@ -32,8 +34,9 @@ from trainshed.controllers.feasibility import Feasibility
 from trainshed.controllers.workloads import find, find_runtime, new_workload, queueing, runtime_in, workload_of
 from trainshed.jobs import Gang
 from trainshed.node import support
+from trainshed.server.access import Access
 from trainshed.server.identity import User
-from trainshed.server.seed import SYSTEM_NAMESPACES
+from trainshed.server.seed import BUILT_IN_NAMESPACES
 from trainshed.translate import status
 
 _QUEUE_FIELD = f"metadata.labels[{keys.QUEUE_NAME}]"
@@ -44,21 +47,21 @@ _NOT_MADE_BY_HAND = {
 
 
 class ServerPolicy:
-    def __init__(self, store: Store) -> None:
-        self._store = store
+    def __init__(self, store: Store, is_admin: Callable[[str], bool] = lambda _: True) -> None:
+        self._store, self._access = store, Access(store, is_admin)
         self._feasibility = Feasibility(store)
 
     def authorize(self, user: User, verb: str, kind: Kind, obj: Json | None, subresource: str = "") -> None:
-        if not user.admin:
-            raise Forbidden(f"{user.name} may not use this server")
         if (verb == "create" and kind in _NOT_MADE_BY_HAND) or (verb == "delete" and kind is NODE):
             raise Forbidden(_NOT_MADE_BY_HAND[kind])
+        self._access.authorize(user, verb, kind, obj, subresource)
 
     def visible(self, user: User, kind: Kind, obj: Json) -> Json | None:
-        return obj if user.admin else None
+        return self._access.visible(user, kind, obj)
 
     def admit(self, user: User, kind: Kind, new: Json, old: Json | None) -> tuple[Json, list[str]]:
         new = _with_owner(user, new, old)
+        self._access.check_write(user, kind, new, old)
         notes: list[str] = []
         if kind in JOB_KINDS:
             notes = self._check_edited_job(new, old) if old else self._check_new_job(user, new)
@@ -76,7 +79,7 @@ class ServerPolicy:
         return new, notes
 
     def admit_delete(self, user: User, kind: Kind, obj: Json) -> None:
-        if kind is NAMESPACE and name_of(obj) in SYSTEM_NAMESPACES:
+        if kind is NAMESPACE and name_of(obj) in BUILT_IN_NAMESPACES:
             raise Forbidden(f'the namespace "{name_of(obj)}" is the server\'s own, and cannot be deleted')
 
     def _check_new_job(self, user: User, job: Json) -> list[str]:
@@ -107,7 +110,7 @@ class ServerPolicy:
     def _check_queue(self, user: User, gang: Gang) -> None:
         job, store = gang.job, self._store
         if teams.lacks_default_queue(store, gang.queue, namespace_of(job)):
-            store.insert(LOCAL_QUEUE, _with_owner(user, teams.local_queue(gang.queue, namespace_of(job)), None))
+            store.insert(LOCAL_QUEUE, teams.local_queue(gang.queue, namespace_of(job)))
         fix = f"make it with `trainshed queue create {gang.queue} --gpus N`"
         local = find(store, job, _QUEUE_FIELD, LOCAL_QUEUE, gang.queue, fix)
         if not store.get(CLUSTER_QUEUE, behind := local["spec"]["clusterQueue"]):

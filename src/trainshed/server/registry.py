@@ -115,7 +115,7 @@ class Registry:
         with self.store.transaction():
             if status:
                 checked = documents.prepare_status(key.kind, _without_managers(doc), old)
-                new, warnings = self.store.replace_status(key.kind, _with_managers_of(doc, checked)), []
+                new, warnings = self.store.replace_status(key.kind, _with_managers_of(doc, checked)), list[str]()
             else:
                 new, warnings = self._replace(user, key, doc, old, strict)
         return Written(new, warnings, "unchanged" if new is old else "configured")

@@ -3,14 +3,15 @@
 import time
 
 from trainshed import jobs
-from trainshed.api import documents, keys, submission
+from trainshed.api import documents, keys
 from trainshed.api.kinds import COHORT, NODE
 from trainshed.api.objects import Json, name_of, namespace_of, with_annotations
 from trainshed.cluster.store import Store
 from trainshed.controllers import teams
 from trainshed.node.machine import Machine
+from trainshed.server.access import SYSTEM_NAMESPACES
 
-SYSTEM_NAMESPACES = ("default", "kubeflow-system", submission.PROFILES)
+BUILT_IN_NAMESPACES = ("default", *SYSTEM_NAMESPACES)
 
 # The Kubeflow SDK warns at length unless it finds which release of Trainer it is talking to.
 _TRAINER_RELEASE = {
@@ -23,7 +24,9 @@ _TRAINER_RELEASE = {
 
 def seed(store: Store, machine: Machine, owner: str) -> None:
     """Add what is missing. The default queue comes only with a new store: an administrator may want none."""
-    wanted: list[Json] = [{"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": n}} for n in SYSTEM_NAMESPACES]
+    wanted: list[Json] = [
+        {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": n}} for n in BUILT_IN_NAMESPACES
+    ]
     wanted += [_TRAINER_RELEASE, *teams.priorities(), *teams.foundation(), *jobs.builtin_runtimes()]
     if store.version == 0:
         wanted += [teams.cluster_queue(teams.DEFAULT_QUEUE, 0), teams.local_queue(teams.DEFAULT_QUEUE, "default")]

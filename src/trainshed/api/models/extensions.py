@@ -40,6 +40,11 @@ def _name(text: str) -> None:
         raise ValueError(f'{shown(text)} must be a name: lower-case letters, digits, "-" and "."') from None
 
 
+def _names(text: str) -> None:
+    if text and not all(re.fullmatch(r"[^\s;:]+", name.strip()) for name in text.split(",")):
+        raise ValueError(f'{shown(text)} must be names separated by commas, as in "ada,grace"')
+
+
 JOB_LABELS: Parsers = {keys.QUEUE_NAME: _name, keys.PRIORITY_CLASS: _name, keys.MAX_EXEC_TIME: _count(1)}
 _JOB_ANNOTATIONS: Parsers = {
     keys.GRACE: duration.parse,
@@ -54,6 +59,9 @@ _QUEUE_ANNOTATIONS: Parsers = {
     keys.MAX_RUNNING_JOBS: _count(0),
     keys.MAX_JOBS_PER_USER: _count(0),
     keys.MAX_GPUS_PER_USER: _count(0),
+    keys.USERS: _names,
+    keys.GROUPS: _names,
+    keys.PRIORITIES: _names,
 }
 
 
