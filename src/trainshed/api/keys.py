@@ -4,6 +4,8 @@ GPU = "nvidia.com/gpu"
 HOSTNAME = "kubernetes.io/hostname"
 SHARED = "trainshed"
 """The root Cohort and the flavor of the queues that `trainshed queue` makes."""
+BUILT_IN_PRIORITIES = {"low": -1000, "normal": 0, "high": 1000}
+"""The built-in WorkloadPriorityClasses."""
 
 SYSTEM_NAMESPACE = "trainshed-system"
 INFO = "trainshed-info"

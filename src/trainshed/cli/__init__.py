@@ -15,12 +15,13 @@ _MODULES = {
     "queue": ("queue",),
     "manifests": ("apply", "delete"),
     "render": ("render",),
+    "simulate": ("simulate",),
     "serve": ("serve", "stop", "kubeconfig"),
     "install": ("manifests",),
     "imports": ("import",),
     "operator": ("operator",),
 }
-_WITHOUT_CLUSTER = ("render", "import", "serve", "stop", "kubeconfig", "manifests")
+_WITHOUT_CLUSTER = ("render", "simulate", "import", "serve", "stop", "kubeconfig", "manifests")
 
 
 class _Commands(click.Group):

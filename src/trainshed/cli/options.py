@@ -1,9 +1,12 @@
 """Options that several commands share."""
 
+import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import click
+
+from trainshed.api import duration
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 
@@ -26,6 +29,14 @@ def cluster(command: _Command) -> _Command:
     ):
         command = click.option(flag, metavar=metavar, help=text, callback=_remember, expose_value=False)(command)
     return command
+
+
+def seconds(ctx: click.Context, param: click.Parameter, text: str | None) -> int | None:
+    """The callback of an option that takes a duration."""
+    try:
+        return None if text is None else math.ceil(duration.parse(text))
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from error
 
 
 namespace = click.option("-n", "--namespace", help="The namespace. [default: the context's, or `default`]")

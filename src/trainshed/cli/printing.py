@@ -1,9 +1,11 @@
 """Tables, JSON and notes. Results go to standard output, and everything said about them to standard error."""
 
+import csv
 import json
 import shutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import TextIO
 
 import click
 
@@ -12,6 +14,17 @@ _STATE_COLORS = {"Running": "green", "Starting": "cyan", "Stopping": "yellow", "
 
 def as_json(value: object) -> None:
     click.echo(json.dumps(value, indent=2))
+
+
+def as_csv(headings: Sequence[str], rows: Iterable[Sequence[object]], file: TextIO) -> None:
+    writer = csv.writer(file, lineterminator="\n")
+    writer.writerow(headings)
+    writer.writerows([_inert(cell) if isinstance(cell, str) else cell for cell in row] for row in rows)
+
+
+def _inert(text: str) -> str:
+    """Text that a spreadsheet shows and does not evaluate."""
+    return f"'{plain(text)}" if text.lstrip().startswith(("=", "+", "-", "@")) else plain(text)
 
 
 def note(message: str) -> None:

@@ -1,6 +1,5 @@
 """`run`: a command line, as a TrainJob."""
 
-import math
 import os
 import re
 import time
@@ -8,7 +7,7 @@ from typing import Any
 
 import click
 
-from trainshed.api import duration, keys, quantity
+from trainshed.api import keys, quantity
 from trainshed.cli import options
 from trainshed.cli.attach import attach, conclude
 from trainshed.cli.client import RETRY_INTERVAL, Client, Disconnected, Json, Refusal, connect
@@ -26,12 +25,8 @@ _OPTION_OF_FIELD = {
 }
 
 
-def _duration(ctx: click.Context, param: click.Parameter, text: str | None) -> int | None:
-    try:
-        seconds = None if text is None else math.ceil(duration.parse(text))
-    except ValueError as error:
-        raise click.BadParameter(str(error)) from error
-    if seconds == 0 and param.name == "time_limit":
+def _time_limit(ctx: click.Context, param: click.Parameter, text: str | None) -> int | None:
+    if (seconds := options.seconds(ctx, param, text)) == 0:
         raise click.BadParameter("must be at least 1s; leave it out for no limit")
     return seconds
 
@@ -69,8 +64,10 @@ def _variables(ctx: click.Context, param: click.Parameter, pairs: tuple[str, ...
 @click.option("--runtime", default="torch-distributed", show_default=True, help="See `trainshed runtimes`.")
 @click.option("--image", help="The container image, on Kubernetes.")
 @click.option("--env", multiple=True, callback=_variables, metavar="NAME=VALUE", help="Set a variable. Repeatable.")
-@click.option("--time", "time_limit", callback=_duration, metavar="T", help="A limit on running time, such as 2h.")
-@click.option("--grace", callback=_duration, metavar="T", help="Time to save and exit when stopped. [default: 30s]")
+@click.option("--time", "time_limit", callback=_time_limit, metavar="T", help="A limit on running time, such as 2h.")
+@click.option(
+    "--grace", callback=options.seconds, metavar="T", help="Time to save and exit when stopped. [default: 30s]"
+)
 @click.option("--retries", type=options.count, default=0, metavar="N", help="Restarts after a failure. [default: 0]")
 @click.option("--dry-run", is_flag=True, help="Say whether it would start now, where, and whom it would preempt.")
 @click.option("-d", "--detach", is_flag=True, help="Print the job's name and return.")

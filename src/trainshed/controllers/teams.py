@@ -14,13 +14,12 @@ from trainshed.controllers.work import WorkQueue
 from trainshed.translate.setup import UNREADABLE
 
 DEFAULT_QUEUE = "default"
-PRIORITIES = {"low": -1000, "normal": 0, "high": 1000}
 
 _UNRATIONED = {"cpu": "1M", "memory": "1Pi", "ephemeral-storage": "1Pi"}
 
 
 def priorities() -> list[Json]:
-    return [_document(WORKLOAD_PRIORITY_CLASS, name, value=value) for name, value in PRIORITIES.items()]
+    return [_document(WORKLOAD_PRIORITY_CLASS, name, value=value) for name, value in keys.BUILT_IN_PRIORITIES.items()]
 
 
 def foundation() -> list[Json]:
