@@ -38,7 +38,7 @@ def _plain(original: str) -> str:
 
 def unrationed(resource: str) -> int:
     """A quota beyond any cluster, so that what fits on the nodes decides."""
-    return quantity.parse("1Ei" if quantity.is_bytes(resource) else "1M", resource)
+    return quantity.parse("1Pi" if quantity.is_bytes(resource) else "1M", resource)
 
 
 def document(kind: Kind, name: str, metadata: Json | None = None, **fields: object) -> Json:

@@ -32,6 +32,12 @@ class Report:
         self.spellings: dict[str, str] = {}
         """For a field that is checked under a newer name, the name that the file uses."""
 
+    def aside(self) -> "Report":
+        """Another report on the same file."""
+        other = Report(self.source)
+        other.spellings = self.spellings
+        return other
+
     def refuse(self, field: str, message: str) -> None:
         self._faults.append(Cause(field, message))
 

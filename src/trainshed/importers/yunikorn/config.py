@@ -29,6 +29,10 @@ def resource_of(key: str) -> str:
     return "cpu" if key == "vcore" else key
 
 
+def spelled(resource: str) -> str:
+    return "vcore" if resource == "cpu" else resource
+
+
 def amounts(written: Written) -> dict[str, int]:
     """By Kubernetes' names for the resources."""
     return {resource_of(key): _amount(key, value) for key, value in written.items() if key != "cpu"}

@@ -1,15 +1,15 @@
 """The tree as Cohorts and ClusterQueues."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
-from trainshed.api import keys
+from trainshed.api import keys, quantity
 from trainshed.api.kinds import CLUSTER_QUEUE, COHORT, RESOURCE_FLAVOR
 from trainshed.api.objects import Json
 from trainshed.importers import objects
 from trainshed.importers.objects import DEFAULT, document, local_queue
 from trainshed.importers.report import Report
 from trainshed.importers.yunikorn import limits, properties
-from trainshed.importers.yunikorn.config import QueueConfig
+from trainshed.importers.yunikorn.config import QueueConfig, spelled
 from trainshed.importers.yunikorn.placement import Routes
 from trainshed.importers.yunikorn.tree import ROOT, Queue
 
@@ -44,10 +44,7 @@ def queue_objects(
     for queue in queues:
         if queue.parent is None:
             continue
-        # A Cohort's quota adds to its children's, where YuniKorn's includes it.
-        nominal = {resource: queue.guaranteed[resource] - queue.handed_down[resource] for resource in resources}
-        borrowing = {resource: most - queue.guaranteed[resource] for resource, most in queue.max.items()}
-        spec: Json = {"resourceGroups": objects.resource_groups(FLAVOR, nominal, borrowing)}
+        spec: Json = {"resourceGroups": _quotas(queue, resources, report)}
         annotations = {PATH: queue.path} if queue.path in names else {}
         if queue.is_leaf:
             preemption, timing = properties.preemption(queue, preempts)
@@ -64,6 +61,30 @@ def queue_objects(
             report.note(leaf.at("name"), f"cannot be a name here; have jobs ask for {name}")
         yield from (local_queue(name, namespace, own_name(leaf)) for namespace in namespaces)
     yield from (local_queue(DEFAULT, namespace, own_name(leaf)) for namespace, leaf in routes.by_namespace.items())
+
+
+def _quotas(queue: Queue, resources: Collection[str], report: Report) -> list[Json]:
+    total = {resource: queue.guaranteed[resource] for resource in resources}
+    if queue.is_leaf and any(total.values()):
+        total |= _unmentioned(queue, resources, report)
+    # A Cohort's quota adds to its children's, where YuniKorn's includes it.
+    nominal = {resource: amount - queue.handed_down[resource] for resource, amount in total.items()}
+    borrowing = {resource: most - total[resource] for resource, most in queue.max.items()}
+    return objects.resource_groups(FLAVOR, nominal, borrowing)
+
+
+def _unmentioned(leaf: Queue, resources: Collection[str], report: Report) -> dict[str, int]:
+    """Quota for what a guarantee leaves out. YuniKorn overlooks that, but a job that borrows it reclaims nothing."""
+    found = {}
+    for resource in resources:
+        if resource in leaf.guaranteed or quantity.is_device(resource):
+            continue
+        if capped := next((above for above in leaf.lineage() if above is not leaf and resource in above.max), None):
+            why = f"{capped.path} caps {resource}, so jobs that ask for it borrow, and cannot take this guarantee back"
+            report.note(leaf.at("resources.guaranteed"), f"{why}; add some {spelled(resource)} to it")
+        else:
+            found[resource] = leaf.max.get(resource, objects.unrationed(resource))
+    return found
 
 
 def _spare_gpus(root: Queue, gpus: int | None, report: Report) -> dict[str, int]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from trainshed.api import quantity
 from trainshed.api.objects import Json
 from trainshed.importers.report import Report
-from trainshed.importers.yunikorn.config import Partition, QueueConfig, amounts
+from trainshed.importers.yunikorn.config import Partition, QueueConfig, amounts, spelled
 
 ROOT = "root"
 
@@ -93,7 +93,7 @@ def _add_up(queue: Queue, ceilings: dict[str, Queue], report: Report) -> None:
         if amount > bound:
             more, less = (quantity.render(n, resource) for n in (amount, bound))
             message = f"{more} is more than {against}, {less}; lower the one or raise the other"
-            report.refuse(queue.at(setting.format("vcore" if resource == "cpu" else resource)), message)
+            report.refuse(queue.at(setting.format(spelled(resource))), message)
 
     for resource, amount in queue.max.items():
         if above := ceilings.get(resource):
