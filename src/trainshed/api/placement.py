@@ -20,6 +20,9 @@ class Placement(msgspec.Struct, frozen=True):
     """By pod set, in the order of the pods."""
 
     def of(self, pod: Json) -> Place:
+        """Where another scheduler picks the nodes, its pick. Until it has made one, the node is empty."""
+        if keys.HANDOFF in annotations_of(pod):
+            return Place(pod["spec"].get("nodeName", ""))
         return self.places[labels_of(pod)[keys.ROLE]][int(annotations_of(pod)[keys.SLOT])]
 
 

@@ -34,6 +34,9 @@ Listener = Callable[[Change], None]
 class Cluster(ABC):
     """The cache never goes back in time, and it holds a write's result by the time that the write returns."""
 
+    has_schedulers = False
+    """Whether pods are bound by schedulers of the cluster's own, so that one of those could place a gang."""
+
     def __init__(self) -> None:
         self._objects: defaultdict[Kind, dict[str, dict[str, Json]]] = defaultdict(dict)
         self._owned: dict[str, dict[Key, None]] = {}

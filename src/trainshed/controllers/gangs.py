@@ -27,7 +27,7 @@ from trainshed.api.objects import (
     with_metadata,
     with_status,
 )
-from trainshed.api.placement import placement_of
+from trainshed.api.placement import Place, placement_of, with_placement
 from trainshed.api.pods import grace_of, has_ended
 from trainshed.api.record import Attempt, Outcome, Record, State, record_of, with_record
 from trainshed.cluster.interface import Change, Cluster, Key
@@ -37,6 +37,7 @@ from trainshed.controllers.feasibility import Feasibility
 from trainshed.controllers.intake import fault_in
 from trainshed.controllers.launch import Launcher, Refused
 from trainshed.controllers.lifecycle import Scene
+from trainshed.controllers.queues import finalizers_of
 from trainshed.controllers.site import Site
 from trainshed.controllers.work import WorkQueue
 from trainshed.controllers.workloads import FINALIZER, check_size, job_of, queueing, runtime_in, workload_of
@@ -44,7 +45,7 @@ from trainshed.jobs import Gang
 from trainshed.scheduler.reasons import Wait
 from trainshed.translate import status
 from trainshed.translate.waits import condition_reason
-from trainshed.translate.workloads import is_ours
+from trainshed.translate.workloads import is_ours, is_placed
 
 LAST_GRACE = 2
 """Seconds between SIGTERM and SIGKILL for a job that has let its whole notice pass."""
@@ -109,7 +110,7 @@ class GangController:
 
     async def _reconcile(self, key: Key) -> None:
         workload = self._cluster.get(WORKLOAD, key.name, key.namespace)
-        if workload is None or FINALIZER not in dig(workload, "metadata", "finalizers", default=()):
+        if workload is None or FINALIZER not in finalizers_of(workload):
             self._rendered.pop(key, None)
             if workload:
                 await self._expire(key, workload)
@@ -122,6 +123,8 @@ class GangController:
         edited = _following_job(self._cluster, workload, record, scene.gang)
         if not record.current:
             edited = self._shunning(key, edited, record, scene.now)
+        elif not record.current.ending and not is_placed(workload):
+            edited = _following_pods(edited, scene.pods.values())
         if edited != workload:
             scene = with_fields(scene, workload=await self._cluster.update(WORKLOAD, edited))
             self._announce(before, record, scene)
@@ -224,6 +227,8 @@ class GangController:
 
     async def _settle(self, record: Record, scene: Scene) -> None:
         """Give back what the job no longer needs."""
+        if scene.gang and record.attempts and not record.current and status.admission_of(scene.workload):
+            await self._launcher.dissolve_groups(scene.gang, scene.workload, record.attempts[-1])
         if record.result:
             succeeded, message = record.state is State.SUCCEEDED, record.result.message
             if not true_condition(scene.workload, status.FINISHED):
@@ -247,6 +252,7 @@ class GangController:
             return
         if not scene.pods:
             await self._launcher.provide_companions(gang, scene.workload, attempt)
+        due = await self._launcher.form_groups(gang, scene.workload, attempt, due)
         await self._launcher.create_pods(gang.job, scene.workload, placement, due)
 
     async def _stop_pods(self, key: Key, attempt: Attempt, since: float, scene: Scene) -> None:
@@ -312,6 +318,15 @@ def _following_job(cluster: Cluster, workload: Json, record: Record, gang: Gang 
     return with_record(workload | {"spec": spec}, record)
 
 
+def _following_pods(workload: Json, pods: Collection[Json]) -> Json:
+    """The Workload with the nodes that another scheduler gave it, so that ours knows what evicting it would free."""
+    placement = placement_of(workload)
+    assert placement is not None
+    bound = sorted((placement.of(pod).node, labels_of(pod)[keys.ROLE]) for pod in pods)
+    places = {role: tuple(Place(node) for node, its in bound if node and its == role) for role in placement.places}
+    return with_placement(workload, replace(placement, places=places))
+
+
 def _unusual_wait(record: Record, workload: Json) -> str:
     """Why a job is not running, unless it is merely waiting its turn: that would cost a write for every job."""
     reserved = condition(workload, status.QUOTA_RESERVED) or {}
@@ -323,5 +338,6 @@ def _unusual_wait(record: Record, workload: Json) -> str:
     return ""
 
 
-def _without_finalizer(workload: Json) -> Json:
-    return with_metadata(workload, finalizers=[f for f in workload["metadata"]["finalizers"] if f != FINALIZER])
+def _without_finalizer(workload: Json) -> Json | None:
+    finalizers = finalizers_of(workload)
+    return with_metadata(workload, finalizers=[f for f in finalizers if f != FINALIZER]) if finalizers else None

@@ -2,20 +2,22 @@
 
 import asyncio
 from contextlib import suppress
+from dataclasses import replace
 
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from trainshed import jobs
 from trainshed.api import keys
-from trainshed.api.errors import AlreadyExists, BadRequest, Conflict, Forbidden, Invalid
-from trainshed.api.kinds import BY_NAME, CONFIG_MAP, SERVICE
+from trainshed.api.errors import AlreadyExists, BadRequest, Conflict, Forbidden, Invalid, NotFound
+from trainshed.api.kinds import BY_NAME, CONFIG_MAP, SERVICE, Kind
 from trainshed.api.objects import (
     Json,
     annotations_of,
     dig,
     labels_of,
     name_of,
+    namespace_of,
     reference_to,
     uid_of,
     with_annotations,
@@ -25,7 +27,9 @@ from trainshed.api.placement import Placement
 from trainshed.api.record import Attempt
 from trainshed.cluster.interface import Cluster, Key
 from trainshed.controllers.site import Site
-from trainshed.jobs import Gang, KeyPair, Launch
+from trainshed.controllers.workloads import flavored
+from trainshed.jobs import Gang, KeyPair, Launch, Role
+from trainshed.jobs.handoff import Groups, handoff_of
 
 AT_ONCE = 16
 """Pods of one gang whose creation is under way."""
@@ -52,6 +56,35 @@ class Launcher:
             if not await self._create(_owned(companion, workload, *owners)) and launch.ports is None:
                 await self._check_namesake(companion, gang.job)
 
+    async def form_groups(self, gang: Gang, workload: Json, attempt: Attempt, due: list[Json]) -> list[Json]:
+        """The pods as they are to be created: if another scheduler places them, as members of groups that now exist."""
+        if (groups := self._groups(gang, workload, attempt)) is None:
+            return due
+        for group in groups.objects(due):
+            try:
+                await self._create(_owned(group, workload, gang.job), groups.kind)
+            except NotFound as error:
+                fix = "install its scheduler, or take the podGroupPolicy off the runtime"
+                raise Refused(f"the cluster has no PodGroups of {group['apiVersion']}; {fix}") from error
+        return [groups.mark(pod) for pod in due]
+
+    async def dissolve_groups(self, gang: Gang, workload: Json, attempt: Attempt) -> None:
+        """Volcano keeps room in its queue for a group whose pods have yet to run."""
+        groups = self._groups(gang, workload, attempt)
+        if groups and groups.kind:
+            for name in groups.names:
+                if found := await self._cluster.fetch(Key(groups.kind, namespace_of(workload), name)):
+                    await self._cluster.delete(groups.kind, found)
+
+    def _groups(self, gang: Gang, workload: Json, attempt: Attempt) -> Groups | None:
+        def steered(role: Role) -> Role:
+            spec = role.template["spec"] | flavored(self._cluster, role.template["spec"], workload, role.name)
+            return replace(role, template=role.template | {"spec": spec})
+
+        if (handoff := handoff_of(workload)) is None:
+            return None
+        return Groups(handoff, replace(gang, roles=tuple(map(steered, gang.roles))), attempt.number)
+
     async def create_pods(self, job: Json, workload: Json, placement: Placement, due: list[Json]) -> None:
         def bound(pod: Json) -> Json:
             # The Workload owns the pods too, so that deleting the job leaves it to us to stop them.
@@ -66,11 +99,11 @@ class Launcher:
                 if isinstance(result, BaseException):
                     raise result
 
-    async def _create(self, obj: Json) -> bool:
+    async def _create(self, obj: Json, kind: Kind | None = None) -> bool:
         """Whether it is new. A pod's name is its attempt's alone, so one that exists is ours from an earlier try."""
         try:
             with suppress(AlreadyExists):
-                await self._cluster.create(BY_NAME[obj["kind"]], obj)
+                await self._cluster.create(kind or BY_NAME[obj["kind"]], obj)
                 return True
         except (BadRequest, Forbidden, Invalid) as error:
             raise Refused(f"the cluster refused {obj['kind']} {name_of(obj)}: {error}") from error

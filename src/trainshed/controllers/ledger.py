@@ -195,6 +195,9 @@ class Ledger:
         evicting = admitted and _is_stopping(obj)
         # The scheduler takes word of a stop only together with the admission that it is about.
         is_news = not entry.holds or (evicting and not entry.evicting)
+        if entry.holds and admitted and not (evicting or entry.eviction) and _was_placed_by_another(obj, entry.obj):
+            self._tell(events.GangStopped(uid_of(obj)))  # It adopts an admission only for a workload that has none.
+            is_news = True
         adopted = workloads.read_admission(obj) if admitted and is_news else None
         if adopted or spec != entry.spec or evicting != entry.evicting:
             preemptor = status.preemptor_of(obj) if evicting else None
@@ -220,6 +223,11 @@ class Ledger:
 def _shape(workload: Json) -> object:
     """All that its pod sets are read from."""
     return workload["spec"]["podSets"], annotations_of(workload).get(keys.AVOID)
+
+
+def _was_placed_by_another(new: Json, old: Json) -> bool:
+    now, before = annotations_of(new), annotations_of(old)
+    return keys.HANDOFF in now and now.get(keys.PLACEMENT) != before.get(keys.PLACEMENT)
 
 
 def _is_stopping(workload: Json) -> bool:

@@ -30,6 +30,7 @@ LONGEST_BACKOFF = 60.0
 _FINAL_STATES = {Outcome.SUCCEEDED: State.SUCCEEDED, Outcome.CANCELLED: State.CANCELLED}
 _NODE_AT_FAULT = ("Terminated", "NodeShutdown", "UnexpectedAdmissionError", "NodeAffinity", "OutOf")
 """How pod status reasons begin: the machine is shutting down, or could not give the pod what was planned."""
+_YUNIKORN_GAVE_UP = "ResourceReservationTimeout"
 
 
 @dataclass(frozen=True)
@@ -151,7 +152,7 @@ def _verdict(record: Record, attempt: Attempt, scene: Scene) -> Ending | None:
     else:
         what = f"exited with code {verdict.exit_code}" + (f" ({cause})" if cause else "")
     ending = Ending(Outcome.FAILED, scene.now, f"rank {rank} {what}", verdict.reason, rank=rank, pod=name_of(pod))
-    if taken or (cause or "").startswith(_NODE_AT_FAULT):
+    if taken or (cause or "").startswith((*_NODE_AT_FAULT, _YUNIKORN_GAVE_UP)):
         return replace(ending, outcome=Outcome.WITHDRAWN)
     spent_before = record.retries_spent - (attempt.ending is not None and attempt.ending.spends_retry)
     spends = verdict.retry is Retry.COUNTED and spent_before < scene.gang.retries
@@ -186,10 +187,10 @@ def _stall(record: Record, scene: Scene) -> Ending | None:
     placement = placement_of(scene.workload) if late else None
     if placement is None:
         return None
-    cause = (
-        f"rank {labels_of(late[0])[keys.RANK]} did not start on {placement.of(late[0]).node}: {stalls.cause(late[0])}"
-    )
-    return stalls.ending(record, name_of(late[0]), cause, (placement.of(pod).node for pod in late), scene.now)
+    nodes = [placement.of(pod).node for pod in late]
+    where = f" on {nodes[0]}" if nodes[0] else ""
+    cause = f"rank {labels_of(late[0])[keys.RANK]} did not start{where}: {stalls.cause(late[0])}"
+    return stalls.ending(record, name_of(late[0]), cause, filter(None, nodes), scene.now)
 
 
 def _node_loss(scene: Scene) -> Ending:

@@ -5,11 +5,11 @@ import msgspec
 from trainshed import jobs
 from trainshed.api import keys, pods
 from trainshed.api.errors import Cause, Invalid
-from trainshed.api.kinds import PRIORITY_CLASS, WORKLOAD, WORKLOAD_PRIORITY_CLASS, Kind
-from trainshed.api.objects import Json, annotations_of, name_of, namespace_of, reference_to, uid_of
+from trainshed.api.kinds import BATCH_JOB, PRIORITY_CLASS, RESOURCE_FLAVOR, WORKLOAD, WORKLOAD_PRIORITY_CLASS, Kind
+from trainshed.api.objects import Json, annotations_of, dig, name_of, namespace_of, reference_to, uid_of
 from trainshed.api.record import Record, with_record
 from trainshed.cluster.interface import Cluster
-from trainshed.jobs import Gang
+from trainshed.jobs import Gang, handoff
 
 FINALIZER = "trainshed.dev/pods"
 """Keeps a deleted job's Workload, and so its quota and GPUs, until its last process is gone."""
@@ -72,6 +72,17 @@ def check_size(gang: Gang, workload: Json) -> None:
         raise Invalid(gang.job["kind"], name_of(gang.job), [cause])
 
 
+def flavored(cluster: Cluster, spec: Json, workload: Json, role: str) -> Json:
+    """A pod spec's node selector and tolerations, with those of the flavors that its role was granted."""
+    selector, tolerations = dict(spec.get("nodeSelector") or {}), list(spec.get("tolerations") or ())
+    granted = dig(workload, "status", "admission", "podSetAssignments", default=())
+    for name in sorted({name for a in granted if a["name"] == role for name in a.get("flavors", {}).values()}):
+        flavor = dig(cluster.get(RESOURCE_FLAVOR, name) or {}, "spec", default={})
+        selector |= flavor.get("nodeLabels") or {}
+        tolerations += [toleration for toleration in flavor.get("tolerations") or () if toleration not in tolerations]
+    return {"nodeSelector": selector, "tolerations": tolerations}
+
+
 def new_workload(cluster: Cluster, gang: Gang, runtime: Json | None) -> Json:
     job = gang.job
     annotations = {key: value for key, value in annotations_of(job).items() if key == keys.OWNER}
@@ -89,4 +100,7 @@ def new_workload(cluster: Cluster, gang: Gang, runtime: Json | None) -> Json:
         "finalizers": [FINALIZER],
     }
     workload = {"apiVersion": WORKLOAD.api_version, "kind": WORKLOAD.name, "metadata": metadata, "spec": spec}
+    # The pods of a Job are made by Kubernetes, so we could not make them a group.
+    if cluster.has_schedulers and job["kind"] != BATCH_JOB.name:
+        workload = handoff.with_handoff(workload, handoff.choose(gang, runtime))
     return with_record(workload, Record(suspend=gang.suspend))

@@ -92,6 +92,7 @@ class Groups:
             _Stage(f"{stem}-{number}" if number else stem, tuple(roles))
             for number, roles in enumerate(together.values())
         ]
+        self.names = [stage.name for stage in self._stages]
         self._stage_of = {role.name: stage for stage in self._stages for role in stage.roles}
 
     def objects(self, planned: list[Json]) -> list[Json]:

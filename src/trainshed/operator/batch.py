@@ -26,10 +26,10 @@ from trainshed.controllers.gangs import GangController
 from trainshed.controllers.intake import IntakeController, final_condition
 from trainshed.controllers.lifecycle import Scene
 from trainshed.controllers.site import Site
-from trainshed.controllers.workloads import job_of, new_workload
+from trainshed.controllers.workloads import flavored, job_of, new_workload
 from trainshed.jobs import Gang
 from trainshed.operator.faults import FAULTY
-from trainshed.operator.site import flavored, pinned
+from trainshed.operator.site import pinned
 from trainshed.translate import status
 from trainshed.translate.workloads import is_ours
 

@@ -13,6 +13,7 @@ from trainshed.controllers.events import Recorder
 from trainshed.controllers.intake import IntakeController
 from trainshed.controllers.work import WorkQueue
 from trainshed.controllers.workloads import Missing, find_runtime, new_workload
+from trainshed.jobs import handoff
 from trainshed.operator.screen import GANG_KINDS, SCREENED_KINDS, ScreenedCluster
 from trainshed.translate import status
 from trainshed.translate.setup import describe_fault
@@ -36,7 +37,8 @@ class ScreenedIntake(IntakeController):
         if stored and (fault := self._screen.unusable(stored)):
             raise Missing(job["kind"], name_of(job), [Cause("spec.runtimeRef.name", str(fault))])
         gang = jobs.describe(job, runtime)
-        return new_workload(self._cluster, gang, runtime), gang.notes
+        workload = new_workload(self._cluster, gang, runtime)
+        return workload, handoff.notes(gang, handoff.handoff_of(workload))
 
 
 class FaultReporter:

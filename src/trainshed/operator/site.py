@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from trainshed.api import keys
 from trainshed.api.errors import NotFound
-from trainshed.api.kinds import NODE, POD, RESOURCE_FLAVOR, WORKLOAD
+from trainshed.api.kinds import NODE, POD, WORKLOAD
 from trainshed.api.objects import (
     Json,
     annotations_of,
@@ -22,9 +22,10 @@ from trainshed.api.objects import (
 )
 from trainshed.api.placement import Place
 from trainshed.api.pods import grace_of
-from trainshed.cluster.interface import Cluster
 from trainshed.cluster.kubernetes.cluster import KubernetesCluster
+from trainshed.controllers.workloads import flavored
 from trainshed.jobs.containers import all_containers, edit_containers, upsert, with_default_env, with_env, with_volume
+from trainshed.translate.workloads import is_placed
 
 CONTROL_FOLDER = "/trainshed/control"
 CHECKPOINT_FOLDER = "/trainshed/checkpoints"
@@ -62,7 +63,7 @@ class KubernetesSite:
         owner = next(owner for owner in pod["metadata"]["ownerReferences"] if owner["kind"] == WORKLOAD.name)
         workload = self._cluster.owner(pod, owner) or {}
         spec = pod["spec"] | flavored(self._cluster, pod["spec"], workload, labels_of(pod)[keys.ROLE])
-        pod = pod | {"spec": spec | {"affinity": pinned(spec, place.node)}}
+        pod = pod | {"spec": spec | ({"affinity": pinned(spec, place.node)} if place.node else {})}
         if source := self._equipment.checkpoints:
             pod = _with_checkpoints(pod, source)
         return _with_control(pod, files(pod)) if (files := self._equipment.report_files) else pod
@@ -79,7 +80,7 @@ class KubernetesSite:
             return None
         steps = (pod["metadata"]["creationTimestamp"], *(dig(state, "terminated", "finishedAt") for state in states))
         unbound = (condition(pod, "PodScheduled") or {}).get("reason") == "Unschedulable"
-        timeout = min(BIND_TIMEOUT, self._start_timeout) if unbound else self._start_timeout
+        timeout = min(BIND_TIMEOUT, self._start_timeout) if unbound and is_placed(pod) else self._start_timeout
         return max(map(seconds_of, filter(None, steps))) + timeout
 
     def is_lost(self, node: str) -> bool:
@@ -96,16 +97,12 @@ class KubernetesSite:
         if (node and self.is_lost(node)) or now >= kill_at + STOP_PATIENCE:
             await self._abandon(pod)
             return None
-        if not stamp and _has_started(pod):
-            marks = {"annotations": {_KILL_AT: timestamp(kill_at + 1)}}
+        # At a deadline the kubelet allows the pod's whole grace, which nothing can shorten afterwards.
+        if not stamp and _has_started(pod) and grace >= grace_of(pod):
+            marks = {"annotations": {_KILL_AT: timestamp(kill_at)}}
             await self._patch(pod, {"metadata": marks, "spec": {"activeDeadlineSeconds": 1}})
         elif not stamp:
             await self._delete(pod, grace)
-        elif not is_deleting(pod) and grace < grace_of(pod):
-            # At a deadline the kubelet allows the pod's whole grace, and only deletion can shorten that.
-            if now < kill_at:
-                return kill_at
-            await self._delete(pod, 0)
         return kill_at + STOP_PATIENCE
 
     async def _abandon(self, pod: Json) -> None:
@@ -120,17 +117,6 @@ class KubernetesSite:
     async def _patch(self, pod: Json, changes: Json) -> None:
         with suppress(NotFound):
             await self._cluster.patch(POD, pod, changes)
-
-
-def flavored(cluster: Cluster, spec: Json, workload: Json, role: str) -> Json:
-    """A pod spec's node selector and tolerations, with those of the flavors that its role was granted."""
-    selector, tolerations = dict(spec.get("nodeSelector") or {}), list(spec.get("tolerations") or ())
-    granted = dig(workload, "status", "admission", "podSetAssignments", default=())
-    for name in sorted({name for a in granted if a["name"] == role for name in a.get("flavors", {}).values()}):
-        flavor = dig(cluster.get(RESOURCE_FLAVOR, name) or {}, "spec", default={})
-        selector |= flavor.get("nodeLabels") or {}
-        tolerations += [toleration for toleration in flavor.get("tolerations") or () if toleration not in tolerations]
-    return {"nodeSelector": selector, "tolerations": tolerations}
 
 
 def pinned(spec: Json, node: str) -> Json:

@@ -31,6 +31,11 @@ def is_ours(workload: Json) -> bool:
     return keys.JOB_UID in labels_of(workload)
 
 
+def is_placed(workload_or_pod: Json) -> bool:
+    """Whether we pick its nodes. A gang that is handed to another scheduler gets quota alone."""
+    return is_ours(workload_or_pod) and keys.HANDOFF not in annotations_of(workload_or_pod)
+
+
 def awaits_pods(workload: Json) -> bool:
     """Whether another controller's Workload is admitted, and that controller has not reported its pods ready."""
     if is_ours(workload) or status.admission_of(workload) is None:
@@ -62,7 +67,7 @@ def spec(workload: Json, gang: tuple[PodSet, ...], *, requeue_by_eviction: bool 
         pod_sets=gang,
         priority=int(fields.get("priority") or 0),
         created=int(created or seconds_of(workload["metadata"]["creationTimestamp"])),
-        placed=is_ours(workload),
+        placed=is_placed(workload),
         user=annotations_of(workload).get(keys.OWNER, ""),
         active=status.is_active(workload) and not true_condition(workload, status.DEACTIVATION_TARGET),
         deleting=is_deleting(workload),
@@ -91,7 +96,7 @@ def stand_in(workload: Json, held: Admission) -> WorkloadSpec:
         name=name_of(workload),
         queue=str(dig(workload, "spec", "queueName", default="")),
         pod_sets=gang,
-        placed=is_ours(workload),
+        placed=is_placed(workload),
         active=status.is_active(workload),
         deleting=True,
     )

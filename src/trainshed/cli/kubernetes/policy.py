@@ -9,7 +9,7 @@ from trainshed.api.objects import Json, dig, labels_of, namespace_of, with_metad
 from trainshed.cli.kubernetes.rehearsal import Rehearsal
 from trainshed.controllers import teams
 from trainshed.controllers.workloads import find_runtime, new_workload
-from trainshed.jobs import Gang
+from trainshed.jobs import Gang, handoff
 from trainshed.server.identity import User
 from trainshed.server.policy import ServerPolicy, _invalid, _size_field
 from trainshed.translate.setup import SETUP_KINDS
@@ -49,7 +49,7 @@ class ClusterPolicy(ServerPolicy):
             self._check_queue(user, gang)
             if hopeless := self._feasibility.check(new_workload(self._store, gang, runtime)):
                 raise _invalid(job, _size_field(job), hopeless)
-        return [*gang.notes, *notes]
+        return [*handoff.notes(gang, None if job["kind"] == BATCH_JOB.name else handoff.choose(gang, runtime)), *notes]
 
     def _check_queue(self, user: User, gang: Gang) -> None:
         """The default queue's LocalQueue is the operator's to make, and most users may not."""

@@ -6,12 +6,13 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
-from trainshed.api import documents
-from trainshed.api.errors import Forbidden, Invalid
-from trainshed.api.kinds import Kind
-from trainshed.api.objects import Json
+from trainshed.api import documents, patches
+from trainshed.api.errors import ApiError, Forbidden
+from trainshed.api.kinds import BATCH_JOB, Kind
+from trainshed.api.objects import Json, with_metadata
 from trainshed.cluster.interface import Change, Key
 from trainshed.cluster.store import Store
+from trainshed.server.registry import last_applied
 
 
 class Step(NamedTuple):
@@ -24,6 +25,8 @@ class Step(NamedTuple):
 
 class Rehearsal(Store):
     """It is never run, so it commits nothing."""
+
+    has_schedulers = True
 
     def __init__(self) -> None:
         with TemporaryDirectory() as folder:
@@ -42,9 +45,15 @@ class Rehearsal(Store):
 
     def normalize(self, key: Key) -> None:
         """Spell an object as we would have stored it, so that an edit is compared with its like."""
-        if obj := self.get(key.kind, key.name, key.namespace):
-            with suppress(Invalid):
-                self._cache(key, obj | documents.prepare(key.kind, obj, strict=False)[0])
+        if (obj := self.get(key.kind, key.name, key.namespace)) is None:
+            return
+        # Kubernetes drops empty labels, and counts no generations for some kinds.
+        obj = with_metadata(obj, **{"labels": {}, "generation": 1} | obj["metadata"])
+        with suppress(ApiError):
+            if key.kind is BATCH_JOB:  # The cluster's defaults and the operator's edits are not the user's to undo.
+                obj = patches.merge(obj, {"spec": last_applied(obj).get("spec", {})})
+            obj |= documents.prepare(key.kind, obj, strict=False)[0]
+        self._cache(key, obj)
 
     def remove(self, kind: Kind, obj: Json, grace: int | None = None) -> None:
         """Finalizers and dependents are the cluster's business."""

@@ -59,6 +59,8 @@ class _Feed:
 class KubernetesCluster(Cluster):
     """Any kind can be written. Only those named here can be read, and one whose CRD is absent reads as empty."""
 
+    has_schedulers = True
+
     def __init__(self, connection: Connection, scopes: Iterable[Kind | Scope], *, watch_seconds: int = 60) -> None:
         """The server is asked to end each watch after `watch_seconds`, so a longer silence shows a dead one."""
         super().__init__()

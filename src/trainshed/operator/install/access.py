@@ -6,6 +6,7 @@ from typing import NamedTuple
 from trainshed.api import keys, kinds
 from trainshed.api.kinds import JOB_KINDS, Kind
 from trainshed.api.objects import Json
+from trainshed.jobs.handoff import POD_GROUPS
 from trainshed.operator.install.documents import NAME, document
 
 _RBAC = "rbac.authorization.k8s.io"
@@ -33,7 +34,6 @@ class _Grant(NamedTuple):
 
 _READ = "get list watch"
 _LEASE = Kind("Lease", "leases", "coordination.k8s.io")
-_POD_GROUPS = [Kind("PodGroup", "podgroups", group) for group in ("scheduling.x-k8s.io", "scheduling.volcano.sh")]
 _FACTS = (kinds.NAMESPACE, kinds.NODE, kinds.PRIORITY_CLASS, kinds.TOPOLOGY, kinds.TRAINING_RUNTIME)
 _BUILT_IN = (kinds.CLUSTER_TRAINING_RUNTIME, kinds.WORKLOAD_PRIORITY_CLASS, kinds.RESOURCE_FLAVOR)
 _QUEUES = (kinds.COHORT, kinds.CLUSTER_QUEUE, kinds.LOCAL_QUEUE)
@@ -51,7 +51,7 @@ _GRANTS = (
     _Grant(OPERATOR, "create", _COMPANIONS),
     # To tell a job's own from a namesake's.
     _Grant(OPERATOR, "get", (kinds.SERVICE, kinds.CONFIG_MAP)),
-    _Grant(OPERATOR, "create delete", _POD_GROUPS),
+    _Grant(OPERATOR, "get create delete", POD_GROUPS.values()),
     # A live Kueue or Trainer controller is known by its Lease.
     _Grant(OPERATOR, "list", [_LEASE]),
     _Grant(OPERATOR_AT_HOME, "get create update", (_LEASE, kinds.SECRET, kinds.CONFIG_MAP)),
