@@ -81,6 +81,8 @@ class _Story:
             if not attempt["ended"]:
                 return
             if self._output:
+                if not self._output.has_shown(attempt):
+                    note(f"--- attempt {number} has no pods left, and so no logs")
                 self._output.drain()
                 if not self._output.ends_a_line and sys.stdout.isatty():
                     click.echo()

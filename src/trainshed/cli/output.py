@@ -21,12 +21,14 @@ class Output:
         self._client, self._follow, self._rank, self._tail = client, follow, rank, tail
         self._lock = threading.Lock()
         self._seen: set[tuple[str, str]] = set()
+        self._attempts: set[int] = set()
         self._readers: list[threading.Thread] = []
         self.ends_a_line = True
 
     def add(self, job: Json, attempt: Json) -> None:
         """Print the containers that are new. When following, each has a thread of its own."""
         for pod in attempt["pods"]:
+            self._attempts.add(attempt["number"])
             for container in pod["containers"]:
                 if self._rank not in (None, pod["rank"]) or (pod["name"], container) in self._seen:
                     continue
@@ -40,6 +42,9 @@ class Output:
                 self._readers.append(reader)
                 if not self._follow:
                     self.drain()
+
+    def has_shown(self, attempt: Json) -> bool:
+        return attempt["number"] in self._attempts
 
     def drain(self) -> None:
         while self._readers:

@@ -120,7 +120,8 @@ class Desk:
         workload = workload_of(self._store, job)
         if detail["state"] != "Queued" or (workload and status.admission_of(workload)):
             return detail | {"explanation": None}
-        return detail | {"explanation": self._admission.why(workload) if workload else explanation.plain(_NOT_TAKEN)}
+        told = self._admission.why(workload) if workload else explanation.plain(detail["message"] or _NOT_TAKEN)
+        return detail | {"explanation": told}
 
     def cancel(self, user: User, job: Json) -> None:
         self._check_order(user, job)

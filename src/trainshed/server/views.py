@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from contextlib import suppress
 
 import msgspec
 
@@ -35,6 +36,7 @@ from trainshed.cluster.interface import Cluster
 from trainshed.controllers import teams
 from trainshed.controllers.workloads import workload_of
 from trainshed.translate import status
+from trainshed.translate.setup import UNREADABLE
 
 
 def find_job(cluster: Cluster, namespace: str, name: str) -> Json:
@@ -89,7 +91,7 @@ def job_row(job: Json, workload: Json | None, now: float) -> Json:
 def job_detail(cluster: Cluster, job: Json, now: float) -> Json:
     workload = workload_of(cluster, job)
     record, _ = _record_and_message(job, workload)
-    made = cluster.owned_by(uid_of(job), POD)
+    made = [pod for pod in cluster.owned_by(uid_of(job), POD) if keys.ATTEMPT in labels_of(pod)]
     made.sort(key=lambda pod: (int(labels_of(pod)[keys.ATTEMPT]), int(labels_of(pod)[keys.RANK])))
     return job_row(job, workload, now) | {
         "uid": uid_of(job),
@@ -106,7 +108,9 @@ def _record_and_message(job: Json, workload: Json | None) -> tuple[Record, str]:
         if failed := true_condition(job, "Failed"):
             return Record(State.FAILED), failed["message"]
         done = true_condition(job, "Complete") or true_condition(job, "Succeeded")
-        return Record(State.SUCCEEDED if done else State.QUEUED), ""
+        # On Kubernetes, a job can be stored before the runtime or priority that it names.
+        held_back = true_condition(job, "Suspended") or {}
+        return Record(State.SUCCEEDED if done else State.QUEUED), held_back.get("message", "")
     try:
         record = record_of(workload)
     except msgspec.DecodeError as error:
@@ -171,7 +175,9 @@ def queues(cluster: Cluster) -> list[Json]:
             waiting[behind.get((namespace_of(workload), workload["spec"].get("queueName")), "")] += 1
     rows = []
     for queue in sorted(cluster.all(CLUSTER_QUEUE), key=name_of):
-        name, guaranteed, active = name_of(queue), teams.guarantee(queue), condition(queue, "Active")
+        name, guaranteed, active = name_of(queue), 0, condition(queue, "Active")
+        with suppress(*UNREADABLE):  # Its Active condition says what is wrong with it.
+            guaranteed = teams.guarantee(queue)
         rows.append(
             {
                 "name": name,

@@ -6,6 +6,7 @@ import shlex
 import threading
 import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping
+from concurrent.futures import CancelledError
 from contextlib import contextmanager
 from typing import TypeVar
 
@@ -15,7 +16,7 @@ from msgspec.structs import replace
 
 from trainshed.api import keys, kinds
 from trainshed.api.configuration import Configuration
-from trainshed.api.errors import ApiError, Forbidden, NotFound
+from trainshed.api.errors import ApiError, Forbidden, NotFound, Unavailable
 from trainshed.api.kinds import BY_NAME, JOB_KINDS, POD, WORKLOAD, Kind
 from trainshed.api.objects import Json, labels_of, name_of
 from trainshed.cli.client import Disconnected, Refusal
@@ -27,7 +28,6 @@ from trainshed.cli.kubernetes.watch import JobWatch
 from trainshed.cli.printing import warn
 from trainshed.cluster.interface import Key
 from trainshed.cluster.kubernetes import credentials
-from trainshed.cluster.kubernetes.connection import Unavailable
 from trainshed.controllers import teams
 from trainshed.controllers.admission import AdmissionController
 from trainshed.controllers.events import Recorder
@@ -173,6 +173,8 @@ class KubernetesClient:
         try:
             while (chunk := self._wait(anext(chunks, None))) is not None:
                 yield chunk
+        except CancelledError:  # The command is ending, as after Ctrl-C.
+            return
         except Refusal as refusal:
             if not follow or refusal.status["code"] != Unavailable.code:
                 raise

@@ -7,12 +7,12 @@ from contextlib import suppress
 from typing import Self
 
 from trainshed.api import keys, pods
-from trainshed.api.errors import ApiError, NotFound
-from trainshed.api.kinds import BATCH_JOB, BY_NAME, POD, WORKLOAD
+from trainshed.api.errors import ApiError, NotFound, Unavailable
+from trainshed.api.kinds import BY_NAME, POD, WORKLOAD
 from trainshed.api.objects import Json, name_of, namespace_of, uid_of
 from trainshed.api.record import record_of
 from trainshed.cluster.kubernetes.cluster import KubernetesCluster, Scope
-from trainshed.cluster.kubernetes.connection import Connection, Unavailable
+from trainshed.cluster.kubernetes.connection import Connection
 from trainshed.server import views
 
 LAG = 3.0
@@ -30,8 +30,7 @@ class JobWatch:
     def __init__(self, connection: Connection, job: Json) -> None:
         kind, self._namespace = BY_NAME[job["kind"]], namespace_of(job)
         self._name = f"{kind.name}/{name_of(job)}"
-        # A Job's pods are made by Kubernetes, and have none of our labels.
-        its_own = "" if kind is BATCH_JOB else f"{keys.JOB_UID}={uid_of(job)}"
+        its_own = f"{keys.JOB_UID}={uid_of(job)}"
         scopes = [Scope(kind, self._namespace), *(Scope(k, self._namespace, its_own) for k in (WORKLOAD, POD))]
         self._cluster = KubernetesCluster(connection, scopes)
         self._changed = asyncio.Event()
@@ -89,10 +88,8 @@ class JobWatch:
 
     async def _read(self, path: str, params: dict[str, str], lines: asyncio.Queue[_Line]) -> None:
         try:
-            # A connection of its own, since a gang can have more ranks than one has room for streams.
-            async with Connection(self._cluster.connection.credentials) as connection:
-                async for line in connection.lines(path, params):
-                    await lines.put(line)
+            async for line in self._cluster.connection.lines(path, params):
+                await lines.put(line)
         except ApiError as error:
             await lines.put(error)
         else:
