@@ -58,6 +58,16 @@ class Expired(ApiError):
     code, reason = 410, "Expired"
 
 
+class Unavailable(ApiError):
+    """No answer, or one that says to come back later. A write may or may not have happened."""
+
+    code, reason = 503, "ServiceUnavailable"
+
+    def __init__(self, message: str, retry_after: float = 0) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
+
+
 class StorageFailed(ApiError):
     code, reason = 507, "InsufficientStorage"
 

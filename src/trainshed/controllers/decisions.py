@@ -114,8 +114,11 @@ class DecisionWriter:
 
             return guarded
 
+        # Made once, so that a write whose reply was lost is known when it is met again.
+        placement = workloads.placement(grant.admission, secrets.token_hex(8))
+
         def place(latest: Json) -> Json:
-            return with_placement(latest, workloads.placement(grant.admission, secrets.token_hex(8)))
+            return with_placement(latest, placement)
 
         def admit(latest: Json) -> Json:
             latest = with_status(latest, resourceRequests=workloads.resource_requests(grant.pod_sets))

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import NamedTuple, NoReturn
 
 from trainshed.api import keys
+from trainshed.api.errors import AlreadyExists
 from trainshed.api.kinds import BY_NAME, EVENT
 from trainshed.api.objects import (
     Json,
@@ -144,4 +145,5 @@ class Recorder:
         }
         if user := owner_of(obj):
             event = with_annotations(event, {keys.OWNER: user})
-        await self._cluster.create(EVENT, event | latest)
+        with contextlib.suppress(AlreadyExists):  # Our own, whose reply was lost.
+            await self._cluster.create(EVENT, event | latest)

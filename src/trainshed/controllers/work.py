@@ -6,7 +6,7 @@ import time
 from collections.abc import Awaitable, Callable, Hashable
 from typing import Generic, TypeVar
 
-from trainshed.api.errors import Conflict
+from trainshed.api.errors import Conflict, Unavailable
 
 K = TypeVar("K", bound=Hashable)
 
@@ -68,7 +68,9 @@ class WorkQueue(Generic[K]):
                 self._failures.pop(key, None)
             except Exception as error:
                 failures = self._failures[key] = self._failures.get(key, 0) + 1
-                if not isinstance(error, Conflict):
+                if isinstance(error, Unavailable):
+                    log.warning("could not reconcile %s: %s", key, error)
+                elif not isinstance(error, Conflict):
                     log.exception("could not reconcile %s", key)
                 self.add_after(key, min(0.05 * 2 ** min(failures, 20), LONGEST_BACKOFF))
             finally:

@@ -11,10 +11,10 @@ from datetime import UTC, datetime
 from typing import NoReturn
 
 from trainshed.api import keys
-from trainshed.api.errors import AlreadyExists, ApiError, Conflict, NotFound
+from trainshed.api.errors import AlreadyExists, ApiError, Conflict, NotFound, Unavailable
 from trainshed.api.kinds import Kind
 from trainshed.api.objects import Json, dig, name_of, namespace_of, seconds_of
-from trainshed.cluster.kubernetes.connection import Connection, Unavailable
+from trainshed.cluster.kubernetes.connection import Connection
 
 log = logging.getLogger(__name__)
 
@@ -34,8 +34,8 @@ _RIVALS = {
 """By the name of the Lease that each holds while it runs."""
 
 
-class Deposed(ApiError):
-    pass
+class Deposed(Unavailable):
+    """The cluster is no longer ours to write to."""
 
 
 async def rival(connection: Connection) -> str | None:

@@ -12,7 +12,7 @@ import aiohttp
 import msgspec
 
 from trainshed.api import errors
-from trainshed.api.errors import ApiError, Cause
+from trainshed.api.errors import ApiError, Cause, Unavailable
 from trainshed.api.objects import Json, dig
 from trainshed.cluster.kubernetes.credentials import Credentials, CredentialsError
 
@@ -25,16 +25,6 @@ _BY_CODE = {
     error.code: error
     for error in (errors.Unauthorized, errors.Forbidden, errors.NotFound, errors.Conflict, errors.Expired)
 }
-
-
-class Unavailable(ApiError):
-    """No answer, or one that says to come back later. A write may or may not have happened."""
-
-    code, reason = 503, "ServiceUnavailable"
-
-    def __init__(self, message: str, retry_after: float = 0) -> None:
-        super().__init__(message)
-        self.retry_after = retry_after
 
 
 class Connection:
