@@ -13,7 +13,7 @@ test: lint
 	$(BIN)/pytest -n 3 --dist loadfile
 
 test-cluster: .venv/test.stamp
-	$(BIN)/pytest tests/kubernetes
+	$(BIN)/pytest -n 2 --dist loadfile tests/kubernetes
 
 lint: .venv/test.stamp
 	$(BIN)/ruff check

@@ -3,8 +3,10 @@
 import json
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+import psutil
 
 SCRIPT = Path(__file__).parents[2] / "scripts" / "testcluster"
 
@@ -25,6 +27,27 @@ class Cluster:
 
     def get(self, *arguments):
         return json.loads(self.kubectl("get", *arguments, "-o", "json").stdout)
+
+    @contextmanager
+    def frozen(self, node, program):
+        """One of a node's daemons stops responding, and comes back afterwards."""
+        (daemon,) = (process for process in self._processes(node) if process.name() == program)
+        daemon.suspend()
+        try:
+            yield
+        finally:
+            daemon.resume()
+
+    def kill_pod(self, namespace, name):
+        """SIGKILL for the pod's own processes. Its kubelet takes that for a crash."""
+        for process in self._processes(self.get("-n", namespace, "pod", name)["spec"]["nodeName"]):
+            with suppress(psutil.NoSuchProcess):
+                if process.environ().get("HOSTNAME") == name:
+                    process.kill()
+
+    def _processes(self, node):
+        state = json.loads((self.folder / "testcluster-data/state.json").read_text())
+        return psutil.Process(state["processes"][node]["pid"]).children(recursive=True)
 
 
 @contextmanager

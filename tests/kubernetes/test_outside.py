@@ -1,0 +1,175 @@
+"""The operator run from outside the cluster, with only the CRDs, over a connection on which things go wrong."""
+
+import json
+import signal
+import socket
+import subprocess
+from collections import Counter
+from datetime import UTC, datetime
+
+import pytest
+
+from tests.kubernetes.lab import HOME, document, eventually, manifests, operator_process, shell_pod, trainshed_command
+from tests.kubernetes.proxy import proxied
+from trainshed.api import keys, kinds, schema
+from trainshed.api.record import Outcome
+
+
+@pytest.fixture(scope="module", autouse=True)
+def definitions(cluster):
+    definitions = manifests("--crds")
+    cluster.apply(*definitions)
+    return {definition["spec"]["names"]["kind"]: definition for definition in definitions}
+
+
+@pytest.fixture
+def proxy(cluster, tmp_path):
+    with proxied(cluster, tmp_path) as proxy:
+        yield proxy
+
+
+@pytest.fixture
+def operator(proxy, tmp_path):
+    with operator_process(proxy.kubeconfig, tmp_path / "operator.log") as process:
+        yield process
+
+
+def refusal(*options):
+    done = subprocess.run(trainshed_command("operator", *options), capture_output=True, text=True, timeout=60)
+    assert done.returncode and "Traceback" not in done.stderr, done.stderr
+    return done.stderr
+
+
+def test_with_no_volume_there_is_no_checkpoint_folder_and_a_job_costs_few_writes(proxy, operator, lab):
+    proxy.writes.clear()
+
+    lab.submit("plain", 'echo "[$TRAINSHED_CHECKPOINT_DIR]"', nodes=2)
+
+    lab.until("plain", "Succeeded")
+    assert lab.logs("plain") == "[]\n[]\n"
+    assert lab.cluster.get(*HOME, "configmap", keys.INFO)["data"] == {"checkpoints": "false"}
+    ours = [path for _, path in proxy.writes if lab.namespace in path and "/events" not in path]
+    assert len(ours) <= 30, Counter(ours)
+
+
+def test_k1_a_pod_deleted_while_the_watch_was_deaf_is_missed_after_the_410(proxy, operator, lab):
+    lab.submit("gap", nodes=2)
+    lab.until("gap", "Running")
+    proxy.deaf = ["pods"]
+    lab.kubectl("delete", "pod", "-l", f"{keys.RANK}=1")
+    assert lab.record("gap").state == "Running"
+
+    proxy.expire_watches()
+
+    assert lab.until("gap", "Failed").result.message == "rank 1 was deleted"
+
+
+def test_k3_with_writes_throttled_and_their_replies_lost_each_rank_has_one_pod(proxy, operator, lab):
+    tries = Counter()
+
+    def trouble(method, path):
+        if method != "GET" and lab.namespace in path:
+            tries[method, path] += 1
+            return {1: "throttle", 2: "lose"}.get(tries[method, path] % 3)
+        return None
+
+    proxy.trouble = trouble
+    lab.submit("low", "[ $TRAINSHED_ATTEMPT = 1 ] || sleep 600", nodes=4, gpus=2, priority="low")
+    lab.until("low", "Running")
+
+    lab.submit("high", "true", nodes=2, priority="high")
+
+    assert [a.ending.outcome for a in lab.until("low", "Succeeded").attempts] == [Outcome.PREEMPTED, Outcome.SUCCEEDED]
+    assert len(lab.until("high", "Succeeded").attempts) == 1
+    assert (len(lab.pods("low")), len(lab.pods("high")), len(lab.get("workloads")["items"])) == (8, 2, 2)
+    assert tries["POST", f"/api/v1/namespaces/{lab.namespace}/pods"] > 20
+
+
+def test_r3_a_standby_waits_and_a_leader_that_wakes_up_deposed_writes_nothing(cluster, proxy, operator, tmp_path):
+    with operator_process(cluster.kubeconfig, tmp_path / "standby.log") as standby:
+        assert "standing by" in standby.said
+        operator.send_signal(signal.SIGSTOP)
+        try:
+            assert "leading" in standby.stdout.readline()
+            # News that the old leader would act on, if it still could.
+            cluster.kubectl("patch", "cohort", keys.SHARED, "--type=merge", "-p", '{"spec": {"resourceGroups": []}}')
+            proxy.writes.clear()
+        finally:
+            operator.send_signal(signal.SIGCONT)
+
+        assert operator.wait(30) == 1
+        eventually(lambda: cluster.get("cohort", keys.SHARED)["spec"]["resourceGroups"])
+
+    assert proxy.writes == []
+    assert "Lease" in (tmp_path / "operator.log").read_text()
+
+
+def test_it_refuses_to_start_beside_a_live_kueue_and_not_beside_a_dead_ones_lease(cluster, tmp_path):
+    def renewed(when):
+        spec = {
+            "holderIdentity": "kueue-0",
+            "leaseDurationSeconds": 60,
+            "renewTime": when.isoformat("T", "microseconds"),
+        }
+        return document("coordination.k8s.io/v1", "Lease", "c1f6bfd2.kueue.x-k8s.io", **spec)
+
+    cluster.apply(renewed(datetime.now(UTC)))
+    try:
+        assert "Kueue's controller is running here: kueue-0" in refusal("--kubeconfig", cluster.kubeconfig)
+    finally:
+        cluster.apply(renewed(datetime(2001, 1, 1, tzinfo=UTC)))
+
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        url = f"https://127.0.0.1:{taken.getsockname()[1]}"
+        with operator_process(cluster.kubeconfig, tmp_path / "log", "--report-url", url) as process:
+            assert "leading" in process.said
+    assert "does not serve jobs' reports" in (tmp_path / "log").read_text()
+
+
+def test_bad_options_are_explained(cluster, tmp_path):
+    assert "name one cluster" in refusal()
+    assert "there is no kubeconfig" in refusal("--kubeconfig", tmp_path / "absent")
+    assert "https://HOST:PORT" in refusal("--kubeconfig", cluster.kubeconfig, "--report-url", "http://plain")
+
+
+@pytest.fixture
+def older_versions(cluster, definitions):
+    """Workloads as an older Kueue serves them, and MPIJobs as the MPI Operator does."""
+    changed = {kinds.WORKLOAD: "v1beta1", kinds.MPI_JOB: "v2beta1"}
+    names = [definitions[kind.name]["metadata"]["name"] for kind in changed]
+    cluster.kubectl("delete", "crd", *names)
+    assert "no CRDs for Workload" in refusal("--kubeconfig", cluster.kubeconfig)
+    for kind, version in changed.items():
+        definition = json.loads(json.dumps(definitions[kind.name]))
+        definition["spec"]["versions"][0] |= {
+            "name": version,
+            "schema": {"openAPIV3Schema": schema.openapi(kind, version)},
+        }
+        cluster.apply(definition)
+    cluster.kubectl("wait", "--for=condition=Established", "crd", *names)
+    cluster.kubectl("api-resources")  # kubectl keeps the versions that it last saw, until it is asked for this.
+    yield
+    cluster.kubectl("delete", "crd", *names)
+    cluster.apply(*definitions.values())
+    cluster.kubectl("wait", "--for=condition=Established", "crd", *names)
+    cluster.kubectl("api-resources")
+
+
+def test_an_mpi_job_gets_its_hostfile_and_keys_where_only_other_versions_are_served(older_versions, operator, lab):
+    def role(script):
+        return {"replicas": 1, "template": {"spec": shell_pod(script, 1)}}
+
+    roles = {
+        "Launcher": role("cat /etc/mpi/hostfile /root/.ssh/id_rsa.pub"),
+        "Worker": role("cat /root/.ssh/authorized_keys; sleep 600"),
+    }
+    labels = {keys.PRIORITY_CLASS: "high"}
+
+    lab.apply(document("kubeflow.org/v2beta1", "MPIJob", "mpi", labels, mpiReplicaSpecs=roles))
+
+    lab.until("mpi", "Succeeded")
+    public, same, host = sorted(lab.logs("mpi").splitlines())
+    assert public == same and public.startswith("ecdsa-sha2-nistp256 ") and host.startswith("mpi-worker-0")
+    (workload,) = lab.get("workloads")["items"]
+    assert workload["spec"]["priorityClassName"] == "high"
+    assert workload["metadata"]["ownerReferences"][0]["apiVersion"] == "kubeflow.org/v2beta1"
