@@ -3,14 +3,25 @@
 They ration GPUs only. Their other quotas are beyond any machine, and what fits on the nodes decides.
 """
 
+from collections.abc import Container
 from contextlib import suppress
 
 from trainshed.api import keys, quantity
 from trainshed.api.errors import Cause, Invalid
-from trainshed.api.kinds import CLUSTER_QUEUE, COHORT, LOCAL_QUEUE, NODE, RESOURCE_FLAVOR, WORKLOAD_PRIORITY_CLASS, Kind
+from trainshed.api.kinds import (
+    CLUSTER_QUEUE,
+    COHORT,
+    LOCAL_QUEUE,
+    NODE,
+    RESOURCE_FLAVOR,
+    RESOURCE_POOL,
+    WORKLOAD_PRIORITY_CLASS,
+    Kind,
+)
 from trainshed.api.objects import Json, dig, name_of
 from trainshed.cluster.interface import Cluster
 from trainshed.controllers.work import WorkQueue
+from trainshed.translate import pools
 from trainshed.translate.setup import UNREADABLE
 
 DEFAULT_QUEUE = "default"
@@ -47,22 +58,28 @@ def local_queue(name: str, namespace: str) -> Json:
     return queue | {"metadata": {"name": name, "namespace": namespace}}
 
 
-def gpu_quotas(queue: Json) -> list[Json]:
+def gpu_quotas(queue: Json, but: Container[str] = ()) -> list[Json]:
     """A ClusterQueue's or Cohort's entries for GPUs, one for each flavor. They are part of the document."""
     groups = dig(queue, "spec", "resourceGroups", default=())
-    return [q for group in groups for flavor in group["flavors"] for q in flavor["resources"] if q["name"] == keys.GPU]
+    flavors = [flavor for group in groups for flavor in group["flavors"] if flavor["name"] not in but]
+    return [quota for flavor in flavors for quota in flavor["resources"] if quota["name"] == keys.GPU]
 
 
-def guarantee(queue: Json) -> int:
-    return sum(quantity.parse(quota["nominalQuota"], keys.GPU) for quota in gpu_quotas(queue))
+def guarantee(queue: Json, but: Container[str] = ()) -> int:
+    return sum(quantity.parse(quota["nominalQuota"], keys.GPU) for quota in gpu_quotas(queue, but))
+
+
+def _pool_names(cluster: Cluster) -> set[str]:
+    return set(map(name_of, cluster.all(RESOURCE_POOL)))
 
 
 def guarantees(cluster: Cluster) -> dict[str, int]:
-    found = {}
+    """Of the GPUs that are in no pool."""
+    found, in_pools = {}, _pool_names(cluster)
     for queue in cluster.all(CLUSTER_QUEUE):
         with suppress(*UNREADABLE):  # The admission controller reports it.
             if dig(queue, "spec", "cohortName") == keys.SHARED:
-                found[name_of(queue)] = guarantee(queue)
+                found[name_of(queue)] = guarantee(queue, in_pools)
     return found
 
 
@@ -71,12 +88,13 @@ def check_guarantee(cluster: Cluster, queue: Json, *, whole: bool = False) -> No
     if dig(queue, "spec", "cohortName") != keys.SHARED:
         return
     others = guarantees(cluster)
-    wanted, had, total = guarantee(queue), others.pop(name_of(queue), 0), capacity(cluster)
+    wanted, had, total = guarantee(queue, _pool_names(cluster)), others.pop(name_of(queue), 0), capacity(cluster)
     left = max(0, total - sum(others.values()))
     if wanted > max(left, 0 if whole else had):
         held = ", ".join(f"{name} has {gpus}" for name, gpus in sorted(others.items()) if gpus)
         holder = "the machine has" if len(cluster.all(NODE)) == 1 else "the nodes have"
         message = f"a guarantee of {wanted} GPUs is more than the {left} left: {holder} {total}"
+        message += " outside pools" if _pool_names(cluster) else ""
         fix = f", and {held}. Ask for fewer, or lower another queue's first" if held else ". Ask for fewer"
         raise Invalid(CLUSTER_QUEUE.name, name_of(queue), [Cause("spec.resourceGroups", message + fix)])
 
@@ -87,9 +105,12 @@ def lacks_default_queue(cluster: Cluster, queue: str, namespace: str) -> bool:
     return is_default and cluster.get(LOCAL_QUEUE, queue, namespace) is None
 
 
-def capacity(cluster: Cluster) -> int:
+def capacity(cluster: Cluster, known: pools.Pools | None = None) -> int:
+    """The GPUs that are in no pool: of these pools, or else of the cluster's."""
+    known = pools.readable(cluster.all(RESOURCE_POOL)) if known is None else known
+    pooled = sum(map(pools.gpus_in, pools.holdings(known, cluster.all(NODE)).values()))
     amounts = (dig(node, "status", "allocatable", keys.GPU, default=0) for node in cluster.all(NODE))
-    return sum(quantity.parse(amount, keys.GPU) for amount in amounts)
+    return sum(quantity.parse(amount, keys.GPU) for amount in amounts) - pooled
 
 
 def balanced(cluster: Cluster, cohort: Json) -> Json:
@@ -102,8 +123,10 @@ class BalanceController:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._queue = WorkQueue(self._reconcile)
-        for kind, part in ((NODE, ("status", "allocatable")), (CLUSTER_QUEUE, ("spec",)), (COHORT, ("spec",))):
-            self._follow(kind, part)
+        self._follow(NODE, ("status", "allocatable"))
+        self._follow(NODE, ("metadata", "labels"))
+        for kind in (CLUSTER_QUEUE, COHORT, RESOURCE_POOL):
+            self._follow(kind, ("spec",))
 
     def _follow(self, kind: Kind, part: tuple[str, ...]) -> None:
         self._cluster.subscribe(

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from trainshed import jobs
 from trainshed.api.errors import Cause, Invalid
-from trainshed.api.kinds import CLUSTER_QUEUE, COHORT, LOCAL_QUEUE, NODE
+from trainshed.api.kinds import CLUSTER_QUEUE, COHORT, LOCAL_QUEUE, NODE, RESOURCE_POOL
 from trainshed.api.objects import Json, dig, name_of, namespace_of, uid_of, with_condition
 from trainshed.cluster.interface import Change, Key
 from trainshed.controllers import teams
@@ -20,7 +20,7 @@ from trainshed.translate.setup import describe_fault
 
 FAULTY = "trainshed.dev/Faulty"
 
-_WITH_CONDITION = (COHORT, CLUSTER_QUEUE, LOCAL_QUEUE)
+_WITH_CONDITION = (COHORT, RESOURCE_POOL, CLUSTER_QUEUE, LOCAL_QUEUE)
 """Flavors and runtimes have no status, and the Kubeflow SDK takes a job with any condition not to be running."""
 
 

@@ -19,6 +19,7 @@ from trainshed.cluster.kubernetes.credentials import Credentials
 from trainshed.controllers import events
 from trainshed.controllers.admission import AdmissionController
 from trainshed.controllers.gangs import GangController
+from trainshed.controllers.pools import PoolController
 from trainshed.controllers.teams import BalanceController
 from trainshed.operator import endpoints, leadership, seed
 from trainshed.operator.batch import BatchController, BatchIntake
@@ -135,7 +136,7 @@ class _Operator:
         site = KubernetesSite(cluster, equipment, pods_ready.timeout_seconds if pods_ready else START_TIMEOUT)
         recorder = events.Recorder(cluster)
         loops = (
-            *(cluster, recorder, FaultReporter(cluster, recorder), BalanceController(cluster)),
+            *(cluster, recorder, FaultReporter(cluster, recorder), PoolController(cluster), BalanceController(cluster)),
             AdmissionController(cluster, configuration, recorder),
             *(ScreenedIntake(cluster, recorder), GangController(cluster, site, recorder, kinds=GANG_KINDS)),
             *(BatchIntake(cluster, recorder), BatchController(cluster, site, recorder)),

@@ -20,7 +20,7 @@ from trainshed.translate.setup import QUOTA_KINDS, UNREADABLE, describe_fault
 GANG_KINDS = tuple(kind for kind in kinds.JOB_KINDS if kind is not kinds.BATCH_JOB)
 """The jobs whose pods we make."""
 RUNTIME_KINDS = (kinds.CLUSTER_TRAINING_RUNTIME, kinds.TRAINING_RUNTIME)
-SCREENED_KINDS = (*QUOTA_KINDS, kinds.WORKLOAD_PRIORITY_CLASS, *RUNTIME_KINDS, *GANG_KINDS)
+SCREENED_KINDS = (*QUOTA_KINDS, kinds.RESOURCE_POOL, kinds.WORKLOAD_PRIORITY_CLASS, *RUNTIME_KINDS, *GANG_KINDS)
 
 _WRITTEN_METADATA = ("generation", "labels", "annotations")
 

@@ -54,6 +54,13 @@ class Drained(Struct, frozen=True, tag=True):
     """Whether that is its LocalQueue, or else its ClusterQueue."""
 
 
+class Disabled(Struct, frozen=True, tag=True):
+    """A node that it runs on, or one of its GPUs there, was taken out of use."""
+
+    node: str
+    device: str | None = None
+
+
 class Deactivated(Struct, frozen=True, tag=True):
     """Its `active` is false."""
 
@@ -75,7 +82,7 @@ class Reclaimed(Struct, frozen=True, tag=True):
     node: str
 
 
-Cause = Preempted | Drained | Deactivated | OutOfTime | Reclaimed
+Cause = Preempted | Drained | Disabled | Deactivated | OutOfTime | Reclaimed
 
 
 class Admit(Struct, frozen=True):

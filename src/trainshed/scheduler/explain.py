@@ -11,6 +11,8 @@ from trainshed.scheduler.matching import untolerated
 from trainshed.scheduler.nodes import add
 from trainshed.scheduler.placement import Unplaced, place
 from trainshed.scheduler.planning import Plan, Planner, Refusal
+from trainshed.scheduler.policies import group_key
+from trainshed.scheduler.pools import plain
 from trainshed.scheduler.queues import ClusterQueue
 from trainshed.scheduler.quota import PRESENT, Usage
 from trainshed.scheduler.reasons import (
@@ -33,7 +35,7 @@ from trainshed.scheduler.reasons import (
 )
 from trainshed.scheduler.reports import Outlook
 from trainshed.scheduler.routing import bar, wait_for
-from trainshed.scheduler.specs import PODS, Cell
+from trainshed.scheduler.specs import PODS, Cell, WorkloadSpec
 from trainshed.scheduler.state import State
 from trainshed.scheduler.upkeep import ahead_of, in_the_way
 from trainshed.scheduler.workloads import Phase, Workload
@@ -86,7 +88,7 @@ def outlook(state: State, workload: Workload, *, remedies: bool) -> Outlook:
 
 
 def _refused(planner: Planner, refusal: Refusal) -> Outlook:
-    return Outlook(reason_for(planner.state, refusal, planner.spec.user), refusal.wait)
+    return Outlook(reason_for(planner.state, refusal, planner.spec), refusal.wait)
 
 
 def _plan_outlook(planner: Planner, plan: Plan) -> Outlook:
@@ -105,16 +107,22 @@ def _in_line(outlook: Outlook, workload: Workload, queue: ClusterQueue) -> Outlo
     return structs.replace(outlook, cluster_queue=queue.name, position=position, ahead=ahead)
 
 
-def reason_for(state: State, refusal: Refusal, user: str) -> Reason:
+def reason_for(state: State, refusal: Refusal, spec: WorkloadSpec) -> Reason:
     demand = refusal.assignment.demand
     if demand.uncovered:
         return demand.uncovered
     if refusal.cap:
-        holders = (w.uid for w in demand.queue.holders if refusal.cap.cap is Cap.RUNNING or w.spec.user == user)
+        holders = (w.uid for w in demand.queue.holders if _count_together(refusal.cap.cap, spec, w.spec))
         return structs.replace(refusal.cap, holders=tuple(islice(holders, SHOWN)))
     if refusal.unplaced:
         return _no_nodes(state, demand, refusal.unplaced)
     return _no_quota(state, refusal.assignment)
+
+
+def _count_together(cap: Cap, one: WorkloadSpec, other: WorkloadSpec) -> bool:
+    if cap is Cap.GPUS_PER_GROUP:
+        return group_key(one) == group_key(other)
+    return cap is Cap.RUNNING or one.user == other.user
 
 
 def _available(queue: ClusterQueue, cell: Cell) -> int:
@@ -199,10 +207,11 @@ def _no_nodes(state: State, demand: Demand, unplaced: Unplaced) -> NoNodes:
     level = (wish.required or next((s.level for s in wish.slices), None)) if wish else None
     domains = ask.survey(overlay).at(ask.depth(wish.required if wish else None))
     short = [r for r, amount in ask.request if sum(free[r]) < amount * ask.count] or list(lacking)
-    counted = gpu if gpu in (short or free) else min(short, default=PODS)
+    counted = next((r for r in short or free if plain(r) == gpu), min(short, default=PODS))
     held: dict[str, int] = {}
     for node in usable:
-        add(held, {tenant.uid: tenancy.amounts.get(counted, 0) for tenant, tenancy in node.tenants.items()}, 1)
+        for tenant, tenancy in node.tenants.items():
+            add(held, {tenant.uid: (node.held_by(tenant) if node.pools else tenancy.amounts).get(counted, 0)}, 1)
     unavailable = ((node.name, *item) for node in usable for item in node.spec.unavailable_devices.items())
     return NoNodes(
         pod_set=pod_set.name,
@@ -214,13 +223,15 @@ def _no_nodes(state: State, demand: Demand, unplaced: Unplaced) -> NoNodes:
         unschedulable=len(nodes) - len(schedulable),
         mismatched=len(schedulable) - len(matching),
         tainted=len(matching) - len(usable),
-        lacking=lacking,
-        free={r: sum(amounts) for r, amounts in free.items() if r != PODS},
-        largest={r: max(amounts, default=0) for r, amounts in free.items() if r != PODS},
+        lacking={plain(r): count for r, count in lacking.items()},
+        free={plain(r): sum(amounts) for r, amounts in free.items() if r != PODS},
+        largest={plain(r): max(amounts, default=0) for r, amounts in free.items() if r != PODS},
         fragmented=all(sum(free[r]) >= amount * ask.count for r, amount in ask.request),
         holders=_holders(state, ((state.workloads[uid], amount) for uid, amount in held.items() if amount)),
-        held=counted,
-        unavailable_devices=tuple(islice(unavailable, SHOWN)) if counted == gpu else (),
+        held=plain(counted),
+        unavailable_devices=tuple(islice(unavailable, SHOWN)) if plain(counted) == gpu else (),
+        pool=constraints.pool,
+        in_other_pools=sum(not constraints.shares_pool(node.spec) for node in schedulable),
     )
 
 

@@ -12,6 +12,7 @@ from trainshed.scheduler.quota import Usage
 from trainshed.scheduler.reasons import (
     FlavorRefusal,
     LabelsConflict,
+    OtherPool,
     TopologyMismatch,
     UncoveredResource,
     UntoleratedTaint,
@@ -22,6 +23,7 @@ from trainshed.scheduler.specs import (
     FlavorSpec,
     Fungibility,
     PodSet,
+    PoolSpec,
     ResourceGroup,
     TopologySpec,
     WorkloadSpec,
@@ -64,6 +66,8 @@ class Demand:
     def __init__(self, spec: WorkloadSpec, counts: tuple[int, ...], queue: ClusterQueue, catalog: Catalog) -> None:
         self.pod_sets = spec.pod_sets
         self.placed = spec.placed
+        self.pool = "" if spec.pool == queue.name else spec.pool
+        """The pool that it is kept to."""
         self.counts = counts
         self.queue = queue
         self.catalog = catalog
@@ -83,7 +87,8 @@ class Demand:
                     self.uncovered = self.uncovered or UncoveredResource(pod_set.name, resource)
             self.totals.append(totals | {PODS: count} if PODS in covered else totals)
             units.setdefault((pod_set.topology and pod_set.topology.group) or index, []).append(index)
-        for unit in units.values():
+        # A gang stays in one pool.
+        for unit in [list(range(len(counts)))] if queue.pooled and spec.placed else units.values():
             for group in groups:
                 self._add_slot(tuple(unit), group)
         self.usable = [[option.usage for option in slot.options if not option.refusal] for slot in self.slots]
@@ -107,6 +112,8 @@ class Demand:
         self.slots.append(Slot(unit, tuple(amounts), options))
 
     def _refusal(self, pod_set: PodSet, flavor: FlavorSpec, group: ResourceGroup) -> FlavorRefusal | None:
+        if self.pool and flavor.name != self.pool and self._may_choose_pool(group):
+            return OtherPool(flavor.name, self.pool)
         wish = pod_set.topology
         if wish and flavor.topology:
             levels = self.catalog.levels(flavor)
@@ -122,6 +129,11 @@ class Demand:
         return (
             None if not flavor.node_labels or compatible(pod_set, flavor.node_labels) else LabelsConflict(flavor.name)
         )
+
+    def _may_choose_pool(self, group: ResourceGroup) -> bool:
+        """Whether it is this group's flavor that has to be the pool's."""
+        listing = [g for g in self.queue.spec.groups if any(quotas.flavor == self.pool for quotas in g.flavors)]
+        return not listing or group in listing
 
     @property
     def choices(self) -> int:
@@ -144,7 +156,15 @@ class Demand:
         for flavor in flavors:
             labels.update(flavor.node_labels.items())
             tolerations += flavor.tolerations
-        return Constraints(tuple(sorted(labels)), pod_set.affinity, tolerations, levels)
+        pool = self._pool_of(flavors) if self.queue.pooled else None
+        return Constraints(tuple(sorted(labels)), pod_set.affinity, tolerations, levels, pool)
+
+    def _pool_of(self, flavors: Sequence[FlavorSpec]) -> PoolSpec | None:
+        """Pods that ask for nothing get no flavor, and go where they would if they did."""
+        if not flavors:
+            usual = self.catalog.flavors[self.queue.spec.groups[0].flavors[0].flavor]
+            flavors = [self.catalog.flavors.get(self.pool, usual)]
+        return next((flavor.pool for flavor in flavors if flavor.pool), None)
 
 
 class Grade(IntEnum):

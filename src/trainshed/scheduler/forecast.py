@@ -7,16 +7,17 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from itertools import islice, product
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from trainshed.scheduler.flavors import Assignment, Demand
 from trainshed.scheduler.fleets import Fleet, Stage
-from trainshed.scheduler.lines import Shape
+from trainshed.scheduler.lines import Line, Shape
 from trainshed.scheduler.nodes import Node, Overlay, add
 from trainshed.scheduler.placement import Ask, Seats, Unplaced, place, without
 from trainshed.scheduler.planning import Planner
+from trainshed.scheduler.pools import AUX, of_pool
 from trainshed.scheduler.reasons import AwaitingMachines, Growth
-from trainshed.scheduler.specs import PODS, Amounts, Fit
+from trainshed.scheduler.specs import PODS, Amounts, Fit, NodeSpec, PoolSpec
 from trainshed.scheduler.state import State, tally
 from trainshed.scheduler.victims import Trial
 from trainshed.scheduler.workloads import Workload
@@ -80,13 +81,14 @@ class _Packing:
             shape.queue.tree.index_borrowers()
         turns = [(shape.queue.line.order(shape.members[0]), 0, shape) for shape in shapes]
         heapq.heapify(turns)
-        stuck = set()
+        stuck, unseated = set[Line](), set[Workload]()
         while turns:
             _, position, shape = heapq.heappop(turns)
             workload, line = shape.members[position], shape.queue.line
-            if line in stuck:
+            if line in stuck or (unseated and line.blocker(workload) in unseated):
                 continue
             if not self.seat(workload, shape.demand):
+                unseated.add(workload)
                 if reason := self.result.reasons.pop(workload, None):
                     self.result.reasons[shape] = reason
                 if line.strict and not Planner(self.state, workload, shape.demand).cap(shape.demand):
@@ -144,19 +146,28 @@ class _Packing:
     def _suits(self, pool: str, assignment: Assignment, ask: Ask) -> bool:
         spec = self.fleets[pool].spec
         flavors = (flavor for _, flavor in assignment.chosen(ask.index))
-        return any(map(spec.serves, flavors)) and ask.selection.constraints.allows(spec.node(stand_in(pool, ""), {}))
+        return any(map(spec.serves, flavors)) and ask.selection.constraints.allows(self._node(pool, stand_in(pool, "")))
 
     def _headroom(self, pool: str) -> int:
         fleet = self.fleets[pool]
         return max(0, fleet.spec.maximum - len(fleet.machines) - self.result.launch[pool])
 
     def _room(self, pool: str) -> Amounts:
-        return {PODS: _ANY_NUMBER, **self.fleets[pool].shape}
+        aux = {of_pool(AUX, pool): rules.max_aux} if (rules := self._rules(pool)) else {}
+        return {PODS: _ANY_NUMBER, **aux, **self.fleets[pool].shape}
+
+    def _rules(self, pool: str) -> PoolSpec | None:
+        flavor = self.state.catalog.flavors.get(pool)
+        return flavor.pool if flavor else None
+
+    def _node(self, pool: str, name: str) -> NodeSpec:
+        """With no room of its own."""
+        return structs.replace(self.fleets[pool].spec.node(name, {PODS: 0}), pool=self._rules(pool))
 
     def _imagine(self, pool: str, name: str) -> Node:
         nodes = self.state.nodes
         node = nodes.named(stand_in(pool, name))
-        nodes.describe(node, self.fleets[pool].spec.node(node.name, {PODS: 0}))
+        nodes.describe(node, self._node(pool, node.name))
         self.undo.callback(nodes.describe, node, None)
         self.imagined[node] = pool
         return node

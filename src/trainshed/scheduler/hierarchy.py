@@ -115,4 +115,5 @@ class Hierarchy:
         if spec.stop_policy is not StopPolicy.NONE and not spec.terminating:
             queue.inactive = QueueInactive(queue.name, False, Inactivity.STOPPED)
         queue.all_topology = bool(topologies) and all(topologies)
+        queue.pooled = any(catalog.flavors[name].pool for name in names if name in catalog.flavors)
         queue.kin = repr((spec.cohort, names, spec.preemption, spec.fungibility))

@@ -57,7 +57,7 @@ class IdleCluster:
         outcome = Planner(state, workload, demand).decide()
         if isinstance(outcome, Plan):
             return None
-        reason = reason_for(state, outcome, spec.user)
+        reason = reason_for(state, outcome, spec)
         grown = forecast(state, state.fleets, (workload, demand)).reasons.get(workload) if state.fleets else None
         if grown and grown.growth is Growth.STARTING:
             return None

@@ -125,6 +125,8 @@ def _on_node(state: State, name: str, spec: NodeSpec | None) -> None:
     old, free = node.spec, node.planned
     state.nodes.describe(node, spec)
     state.displaced.clear()
+    if spec and spec.disabled:
+        state.unchecked.update(dict.fromkeys(node.tenants))
     if spec and _may_help(node, old, free):
         state.wakeups.freed(None, [node])
 
@@ -140,7 +142,8 @@ def _may_help(node: Node, old: NodeSpec, was_free: dict[str, int]) -> bool:
     new = node.spec
     return (
         (new.labels, new.taints, new.schedulable) != (old.labels, old.taints, old.schedulable)
-        or new.unavailable_devices != old.unavailable_devices
+        or (new.unavailable_devices, new.pool, new.device_pools)
+        != (old.unavailable_devices, old.pool, old.device_pools)
         or any(amount > was_free.get(resource, 0) for resource, amount in node.planned.items())
     )
 
@@ -240,6 +243,8 @@ def _on_finished(state: State, uid: str) -> None:
         return
     if workload.phase is not Phase.WAITING:
         state.release(workload)
+    elif workload.shape and workload.shape.queue.line.rebalances:
+        state.wakeups.freed(workload.shape.queue, ())
     state.leave_line(workload)
     state.set_pending(workload, False)
     state.set_timer(workload)

@@ -5,15 +5,18 @@ from __future__ import annotations
 from bisect import bisect_left, insort
 from collections.abc import Hashable
 from operator import attrgetter
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from trainshed.scheduler.reasons import Wait
-from trainshed.scheduler.specs import Cell, UsageDecay
+from trainshed.scheduler.specs import Cell, UsageDecay, WorkloadSpec
 from trainshed.scheduler.workloads import Rank, Workload
 
 if TYPE_CHECKING:
     from trainshed.scheduler.flavors import Demand, Resume
     from trainshed.scheduler.queues import ClusterQueue
+
+Order = tuple[tuple[Any, ...], Rank]
+"""Whatever the line puts before rank, which begins with a number; and rank."""
 
 _RANK = attrgetter("rank")
 
@@ -66,7 +69,14 @@ class Shape:
 
 
 class Line:
+    """In Kueue's order. The lines of pools, in `policies`, have others."""
+
+    rebalances = False
+    """Whether who may preempt whom depends on who else waits, and not on rank."""
+
     def __init__(self) -> None:
+        self.changes = 0
+        """Rises whenever a workload joins or leaves the line, or the queue's holders."""
         self.shapes: dict[Hashable, Shape] = {}
         self.strict = False
         self.decay: UsageDecay | None = None
@@ -78,6 +88,7 @@ class Line:
         self._contenders: list[Shape] = []
 
     def add(self, shape: Shape, workload: Workload) -> None:
+        self.changes += 1
         self._unlist(shape)
         if not shape.members:
             for cell, amount in (item for usages in shape.demand.usable for usage in usages for item in usage.items()):
@@ -87,6 +98,7 @@ class Line:
         self.refresh(shape)
 
     def remove(self, shape: Shape, workload: Workload) -> None:
+        self.changes += 1
         self._unlist(shape)
         workload.shape = None
         del shape.members[bisect_left(shape.members, workload.rank, key=_RANK)]
@@ -116,12 +128,28 @@ class Line:
             return min(self._contenders, key=lambda shape: self.order(shape.members[0]))
         return self._contenders[0]
 
+    def likeness(self, spec: WorkloadSpec) -> Hashable:
+        """What else must be equal for workloads to be of one shape."""
+        return None
+
+    def blocker(self, workload: Workload) -> Workload | None:
+        """One that is set aside, and keeps this one from being tried."""
+        return None
+
+    def may_displace(self, preemptor: WorkloadSpec, victim: Workload) -> bool:
+        """Of two workloads of this queue, if its preemption policy allows it."""
+        return True
+
+    def over_cap(self, spec: WorkloadSpec, gpus: int) -> tuple[int, int] | None:
+        """The cap of the workload's group and what the group holds, if that many GPUs more would pass it."""
+        return None
+
     def past_usage(self, workload: Workload) -> float:
         local = workload.local
         return local.history.weighed(local.spec.weight, self.decay) if self.decay else 0
 
-    def order(self, workload: Workload) -> tuple[float, Rank]:
-        return self.past_usage(workload), workload.rank
+    def order(self, workload: Workload) -> Order:
+        return (self.past_usage(workload),), workload.rank
 
     def count_ahead(self, workload: Workload) -> int:
         mine = self.past_usage(workload)

@@ -112,7 +112,10 @@ def assess(shape: Shape, standing: Standing, settings: Settings, now: int) -> tu
     needs = []
     if Wait.QUOTA in shape.lacks:
         needs.append(Need(queue.tree, others, None if demand.partial else _quota(shape, cells, settings.gpu)))
-    if Wait.NODES in shape.lacks:
+    if Wait.NODES in shape.lacks and queue.pooled:
+        # What a pod takes of a node depends on the pool, so any change may be enough.
+        needs.append(Need(None, others, pods=((),)))
+    elif Wait.NODES in shape.lacks:
         needs.append(Need(None, others, pods=tuple(_coarse(demand.request(i)) for i in range(len(spec.pod_sets)))))
     return tuple(needs), (borrows, standing.share, shape.rank)
 

@@ -7,12 +7,13 @@ from __future__ import annotations
 
 import heapq
 from bisect import bisect_left, insort
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 
 from msgspec import Struct
 
 from trainshed.scheduler.matching import attracts, untolerated
-from trainshed.scheduler.specs import PODS, Amounts, Fit, NodeSpec, NodeTerm, Toleration
+from trainshed.scheduler.pools import AUX, of_pool, slots
+from trainshed.scheduler.specs import PODS, Amounts, Fit, NodeSpec, NodeTerm, PoolSpec, Toleration
 from trainshed.scheduler.workloads import Phase, Workload
 
 Request = tuple[tuple[str, int], ...]
@@ -70,6 +71,11 @@ class Node:
         if spec.devices:
             gpus = min(self.present.get(self.gpu, 0), len(spec.devices))
             self.present[self.gpu] = gpus - sum(device in spec.unavailable_devices for device in spec.devices)
+        self.pools = {pool.name: pool for pool in (spec.pool, *spec.device_pools.values()) if pool}
+        self.present |= {of_pool(AUX, name): pool.max_aux for name, pool in self.pools.items()}
+        for device, pool in spec.device_pools.items():
+            if device not in spec.unavailable_devices:
+                add(self.present, {self.gpu: -1, of_pool(self.gpu, pool.name): 1}, 1)
         add(self.present, spec.used_by_others, -1)
         self.planned = dict(self.present)
         """Free in the planned book."""
@@ -79,10 +85,25 @@ class Node:
     def held_by(self, tenant: Workload) -> Amounts:
         """What would be free if the tenant went, which an unavailable GPU would not."""
         tenancy = self.tenants[tenant]
+        amounts = self._by_pool(tenant, tenancy) if self.pools else tenancy.amounts
         if not self.spec.unavailable_devices or not tenancy.devices:
-            return tenancy.amounts
+            return amounts
         lost = sum(device in self.spec.unavailable_devices for device in tenancy.devices)
-        return tenancy.amounts | {self.gpu: tenancy.amounts.get(self.gpu, 0) - lost}
+        return amounts | {self.gpu: amounts.get(self.gpu, 0) - lost}
+
+    def _by_pool(self, tenant: Workload, tenancy: Tenancy) -> dict[str, int]:
+        """A GPU that it has counts in the pool that has that GPU now, whichever pool the tenant was admitted to."""
+        amounts, spec = dict(tenancy.amounts), self.spec
+        names = (*(cell.flavor for cell in tenant.usage), tenant.spec.pool)
+        own = next((self.pools[name] for name in names if name in self.pools), spec.pool)
+        if own and not slots(tenant.spec, self.gpu):
+            amounts[of_pool(AUX, own.name)] = amounts[PODS]
+        elif own and own.partial and not tenancy.devices:
+            amounts[of_pool(self.gpu, own.name)] = amounts.pop(self.gpu, 0)
+        for device in tenancy.devices:
+            if device in spec.device_pools and device not in spec.unavailable_devices:
+                add(amounts, {self.gpu: -1, of_pool(self.gpu, spec.device_pools[device].name): 1}, 1)
+        return amounts
 
     def charge(self, tenant: Workload, sign: int) -> None:
         amounts = self.held_by(tenant)
@@ -91,9 +112,13 @@ class Node:
         if tenant.phase is not Phase.EVICTING:
             add(self.planned, amounts, -sign)
 
-    def free_devices(self) -> Iterator[str]:
+    def free_devices(self, flavors: Container[str]) -> Iterator[str]:
+        """For a workload that has these flavors."""
         owned = {device for tenancy in self.tenants.values() for device in tenancy.devices}
-        return (d for d in self.spec.devices if d not in owned and d not in self.spec.unavailable_devices)
+        devices: Iterable[str] = self.spec.devices
+        if pools := self.spec.device_pools:
+            devices = [d for d in pools if pools[d].name in flavors] or [d for d in devices if d not in pools]
+        return (d for d in devices if d not in owned and d not in self.spec.unavailable_devices)
 
     def entry_for(self, free: Amounts) -> Entry:
         return max(0, free.get(self.gpu, 0)), max(0, free.get("cpu", 0)), self.name, self
@@ -106,10 +131,15 @@ class Constraints(Struct, frozen=True):
     affinity: tuple[NodeTerm, ...]
     tolerations: tuple[Toleration, ...]
     levels: tuple[str, ...]
+    pool: PoolSpec | None = None
+
+    def shares_pool(self, node: NodeSpec) -> bool:
+        return node.pool == self.pool or self.pool in node.device_pools.values()
 
     def matches(self, node: NodeSpec) -> bool:
         return (
-            all(node.labels.get(key) == value for key, value in self.labels)
+            self.shares_pool(node)
+            and all(node.labels.get(key) == value for key, value in self.labels)
             and all(level in node.labels for level in self.levels)
             and attracts(self.affinity, node.name, node.labels)
         )

@@ -103,6 +103,8 @@ def without(overlay: Overlay, asks: Sequence[Ask], seats: Seats) -> Overlay:
 
 
 def _place_anywhere(ask: Ask, overlay: Overlay, fit: Fit) -> Seats | None:
+    if pool := ask.selection.constraints.pool:
+        fit = pool.fit
     found = ask.selection.with_room(ask.request, overlay, fit)
     nodes: list[Node] = []
     if fit is Fit.BEST:

@@ -6,7 +6,7 @@ from bisect import bisect_left
 
 from msgspec import Struct
 
-from trainshed.scheduler import topology
+from trainshed.scheduler import pools, topology
 from trainshed.scheduler.effects import Evict, Preempted, Rule
 from trainshed.scheduler.flavors import Assignment, Demand, Grade, Mark, Resume, Slot, assign
 from trainshed.scheduler.placement import Ask, Seats, Unplaced, place
@@ -51,8 +51,9 @@ class Planner:
         self.queue = demand.queue
         self.now = state.now if now is None else now
         # A gang of its own queue that is stopping, and will be ahead of it in line, has the first say.
-        self.may_preempt = self.now >= self.queue.preempts_from(self.spec) and not any(
-            other.queue is self.queue and other.rank < workload.rank for other in self.queue.tree.evicting
+        self.may_preempt = self.now >= self.queue.preempts_from(self.spec) and (
+            self.queue.line.rebalances
+            or not any(other.queue is self.queue and other.rank < workload.rank for other in self.queue.tree.evicting)
         )
         self.lacks: set[Wait] = set()
         """Every kind of shortage that its attempts have met."""
@@ -251,6 +252,10 @@ class Planner:
             gpus = demand.total(self.state.settings.gpu)
             if gpus and queue.gpus_by_user[user] + gpus > limits.max_gpus_per_user:
                 return CapReached(Cap.GPUS_PER_USER, limits.max_gpus_per_user, queue.gpus_by_user[user], gpus)
+        if queue.spec.policy and (
+            over := queue.line.over_cap(self.spec, gpus := demand.total(self.state.settings.gpu))
+        ):
+            return CapReached(Cap.GPUS_PER_GROUP, *over, gpus)
         return None
 
     def asks(self, assignment: Assignment) -> list[Ask]:
@@ -265,7 +270,10 @@ class Planner:
         if constraints is None:
             return None
         wish = (self.spec.pod_sets[index].topology or _ANYWHERE) if constraints.levels else None
-        return Ask(index, demand.counts[index], demand.request(index), self.state.nodes.selection(constraints), wish)
+        request, gpu = demand.request(index), self.state.settings.gpu
+        if constraints.pool:
+            request = pools.request_in(constraints.pool, request, gpu, aux=not pools.slots(self.spec, gpu))
+        return Ask(index, demand.counts[index], request, self.state.nodes.selection(constraints), wish)
 
     def admission(self, plan: Plan) -> Admission:
         """Without GPU ids, which a gang gets when it starts."""

@@ -77,6 +77,8 @@ class ClusterQueue(Account):
         self.gpus_by_user: Counter[str] = Counter()
         self.all_topology = False
         """Every flavor has a topology, so a pod set need not ask for one."""
+        self.pooled = False
+        """It lists a pool's flavor."""
         self.kin = ""
         """Equal for queues that differ only in their amounts."""
 

@@ -4,7 +4,7 @@ from enum import StrEnum
 
 from msgspec import Struct
 
-from trainshed.scheduler.specs import PODS, Amounts, Cell, Taint
+from trainshed.scheduler.specs import PODS, Amounts, Cell, PoolSpec, Taint
 
 SHOWN = 10
 """Lists of workloads and nodes in a reason are cut to this length."""
@@ -76,7 +76,14 @@ class TopologyMismatch(Struct, frozen=True, tag=True):
     has_topology: bool
 
 
-FlavorRefusal = QuotaShortfall | UntoleratedTaint | LabelsConflict | TopologyMismatch
+class OtherPool(Struct, frozen=True, tag=True):
+    """The workload is kept to a pool, and this is not that pool's flavor."""
+
+    flavor: str
+    pool: str
+
+
+FlavorRefusal = QuotaShortfall | OtherPool | UntoleratedTaint | LabelsConflict | TopologyMismatch
 
 
 class NoQuota(Struct, frozen=True, tag=True):
@@ -122,6 +129,10 @@ class NoNodes(Struct, frozen=True, tag=True):
     """The resource that the holders are listed for: one that is short, if any is."""
     unavailable_devices: tuple[tuple[str, str, str], ...] = ()
     """Node, GPU id and why."""
+    pool: PoolSpec | None = None
+    """The one that it was tried in."""
+    in_other_pools: int = 0
+    """Of the mismatched nodes."""
 
 
 class Growth(StrEnum):
@@ -168,6 +179,7 @@ class Cap(StrEnum):
     RUNNING = "max_running"
     RUNNING_PER_USER = "max_running_per_user"
     GPUS_PER_USER = "max_gpus_per_user"
+    GPUS_PER_GROUP = "max_slots"
 
 
 class CapReached(Struct, frozen=True, tag=True):

@@ -7,6 +7,7 @@ from trainshed.scheduler.flavors import Demand
 from trainshed.scheduler.lines import Shape
 from trainshed.scheduler.matching import selects
 from trainshed.scheduler.nodes import room
+from trainshed.scheduler.policies import line_for
 from trainshed.scheduler.queues import ClusterQueue
 from trainshed.scheduler.reasons import (
     Inactive,
@@ -54,8 +55,10 @@ def _relink(state: State) -> None:
             for workload in shape.members[::-1]:
                 state.leave_line(workload)
                 state.unrouted[workload] = None
-        queue.line.strict = queue.spec.strategy is Strategy.STRICT_FIFO
-        queue.line.decay = state.settings.usage_decay if queue.spec.usage_based else None
+        queue.line = line_for(queue, state.settings.gpu, lambda: state.now)
+        if queue.spec.policy is None:
+            queue.line.strict = queue.spec.strategy is Strategy.STRICT_FIFO
+            queue.line.decay = state.settings.usage_decay if queue.spec.usage_based else None
         state.unrouted.update(queue.holders)
         for local in queue.locals:
             state.unrouted.update(local.workloads)
@@ -113,6 +116,8 @@ def _route(state: State, workload: Workload) -> None:
         return
     state.leave_line(workload)
     state.set_pending(workload, not isinstance(barred, Inactive))
+    if queue and queue.line.rebalances:
+        state.wakeups.freed(queue, ())
     state.unreported[workload] = None
     if barred or queue is None:
         state.set_timer(workload, workload.spec.not_before)
@@ -124,9 +129,9 @@ def _route(state: State, workload: Workload) -> None:
 def _join(state: State, workload: Workload, queue: ClusterQueue) -> None:
     spec, limits, line = workload.spec, queue.spec.limits, queue.line
     counts = workload.counts()
-    pods = msgspec.json.encode((spec.pod_sets, counts, spec.placed), enc_hook=dict, order="deterministic")
+    pods = msgspec.json.encode((spec.pod_sets, counts, spec.placed, spec.pool), enc_hook=dict, order="deterministic")
     per_user = limits.max_running_per_user is not None or limits.max_gpus_per_user is not None
-    key = (pods, workload.local, spec.priority, spec.user if per_user else None)
+    key = (pods, workload.local, spec.priority, spec.user if per_user else None, line.likeness(spec))
     shape = line.shapes.get(key) or Shape(key, pods, queue, Demand(spec, counts, queue, state.catalog))
     if line.strict and (head := line.first()):
         state.unreported[head.members[0]] = None

@@ -17,6 +17,7 @@ Amounts = Mapping[str, int]
 Labels = Mapping[str, str]
 
 HOSTNAME = "kubernetes.io/hostname"
+WHOLE_NODE = "*"
 PODS = "pods"
 """Each pod takes one of this resource, from the queues that cover it and the nodes that report it."""
 
@@ -68,12 +69,33 @@ class Toleration(Struct, frozen=True):
     """Empty for every effect."""
 
 
+class Fit(StrEnum):
+    """Which node a pod without a topology goes to."""
+
+    BEST = "best"
+    """The fullest that has room."""
+    WORST = "worst"
+    """The emptiest."""
+
+
+class PoolSpec(Struct, frozen=True):
+    """Nodes, or GPUs of a node, that only the flavor of the same name may use."""
+
+    name: str
+    fit: Fit = Fit.BEST
+    max_aux: int = 100
+    """On one node, how many pods of its workloads that have no GPUs."""
+    partial: bool = False
+    """It has some GPUs of a node, and shares the rest of that node with others."""
+
+
 class FlavorSpec(Struct, frozen=True):
     name: str
     node_labels: Labels = {}
     taints: tuple[Taint, ...] = ()
     tolerations: tuple[Toleration, ...] = ()
     topology: str | None = None
+    pool: PoolSpec | None = None
 
 
 class TopologySpec(Struct, frozen=True):
@@ -154,6 +176,15 @@ class Limits(Struct, frozen=True):
     max_gpus_per_user: int | None = None
 
 
+class Policy(StrEnum):
+    """How a pool's queue is ordered. See `policies`."""
+
+    PRIORITY = "Priority"
+    FAIR_SHARE = "FairShare"
+    """It needs `Preempt.ANY` within the queue, and narrows that down."""
+    ROUND_ROBIN = "RoundRobin"
+
+
 class ClusterQueueSpec(Struct, frozen=True):
     name: str
     cohort: str | None = None
@@ -170,6 +201,10 @@ class ClusterQueueSpec(Struct, frozen=True):
     limits: Limits = Limits()
     terminating: bool = False
     """Being deleted: it admits nothing more."""
+    policy: Policy | None = None
+    """Set for a pool's own queue, in place of `strategy` and `usage_based`."""
+    max_slots: int | None = None
+    """Under `Policy.FAIR_SHARE`, the most GPUs that one group may hold."""
 
 
 class LocalQueueSpec(Struct, frozen=True):
@@ -195,6 +230,11 @@ class NodeSpec(Struct, frozen=True):
     """For each GPU that may not be handed out for now, why not."""
     used_by_others: Amounts = {}
     """Requests of the pods that this scheduler did not place."""
+    pool: PoolSpec | None = None
+    """The pool that has the node, apart from the GPUs in `device_pools`."""
+    device_pools: Mapping[str, PoolSpec] = {}
+    disabled: frozenset[str] = frozenset()
+    """The GPUs, or `WHOLE_NODE`, whose workloads must stop. They are to be unavailable or unschedulable too."""
 
 
 class Slice(Struct, frozen=True):
@@ -227,6 +267,15 @@ class PodSet(Struct, frozen=True):
     topology: TopologyRequest | None = None
 
 
+class ShareSpec(Struct, frozen=True):
+    """A workload's standing in a pool that shares between groups of jobs."""
+
+    group: str = ""
+    """Within its namespace. If empty, it is a group by itself."""
+    weight: Fraction = Fraction(1)
+    max_slots: int | None = None
+
+
 class WorkloadSpec(Struct, frozen=True):
     uid: str
     namespace: str
@@ -250,6 +299,9 @@ class WorkloadSpec(Struct, frozen=True):
     max_execution_time: int | None = None
     past_execution_time: int = 0
     """Summed over earlier admissions. The scheduler adds those that it sees end, and goes by the larger sum."""
+    pool: str = ""
+    """It is kept to this flavor, unless its ClusterQueue is that pool's own."""
+    share: ShareSpec = ShareSpec()
 
 
 class Place(Struct, frozen=True):
@@ -305,15 +357,6 @@ class UsageDecay(Struct, frozen=True):
     sampling_interval: int
     resource_weights: Mapping[str, Fraction] = {}
     """1 for a resource that is not named. A weight applies to whole units: cores, for cpu."""
-
-
-class Fit(StrEnum):
-    """Which node a pod without a topology goes to."""
-
-    BEST = "best"
-    """The fullest that has room."""
-    WORST = "worst"
-    """The emptiest."""
 
 
 class Settings(Struct, frozen=True):

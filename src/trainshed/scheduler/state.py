@@ -155,7 +155,8 @@ class State:
     def with_devices(self, spec: WorkloadSpec, admission: Admission, at: int, attempt: int | None) -> Admission:
         """Give each pod its GPUs, of those that are free now."""
         names = {place.node for assigned in admission.pod_sets for place in assigned.places}
-        free = {name: self.nodes.by_name[name].free_devices() for name in names}
+        flavors = {flavor for assigned in admission.pod_sets for flavor in assigned.flavors.values()}
+        free = {name: self.nodes.by_name[name].free_devices(flavors) for name in names}
         pod_sets = list(admission.pod_sets)
         for index, pod_set in enumerate(spec.pod_sets):
             if spec.placed and (gpus := pod_set.requests.get(self.settings.gpu)):
@@ -185,6 +186,7 @@ class State:
         else:
             for node in workload.nodes:
                 self.nodes.move_out(node, workload)
+        queue.line.changes += 1
         usage = workload.usage
         indexes = [queue.holders]
         if phase is Phase.EVICTING:

@@ -1,13 +1,13 @@
 """What scheduling does outside the cycle: keeping promises, stopping gangs, and reporting who waits."""
 
 from trainshed.scheduler.cycle import carry_out
-from trainshed.scheduler.effects import Cause, Deactivated, Drained, Evict, OutOfTime, Reclaimed, Waiting
+from trainshed.scheduler.effects import Cause, Deactivated, Disabled, Drained, Evict, OutOfTime, Reclaimed, Waiting
 from trainshed.scheduler.planning import Plan, Planner
 from trainshed.scheduler.queues import ClusterQueue
 from trainshed.scheduler.quota import PRESENT
 from trainshed.scheduler.reasons import Wait
 from trainshed.scheduler.routing import bar, catch_up, wait_for
-from trainshed.scheduler.specs import StopPolicy
+from trainshed.scheduler.specs import WHOLE_NODE, StopPolicy
 from trainshed.scheduler.state import State
 from trainshed.scheduler.workloads import Phase, Workload
 
@@ -35,6 +35,11 @@ def _cause_to_stop(state: State, workload: Workload, *, overdue: bool) -> Cause 
         return Drained(workload.spec.queue, local=True)
     if workload.queue.spec.stop_policy is StopPolicy.HOLD_AND_DRAIN:
         return Drained(workload.queue.name, local=False)
+    for host in workload.nodes:
+        if WHOLE_NODE in host.spec.disabled:
+            return Disabled(host.name)
+        if host.spec.disabled and (lost := host.spec.disabled.intersection(host.tenants[workload].devices)):
+            return Disabled(host.name, min(lost))
     if state.doomed and (node := next((node for node in workload.nodes if node.name in state.doomed), None)):
         return Reclaimed(state.doomed[node.name], node.name)
     return None
@@ -95,6 +100,8 @@ def _has_room(workload: Workload) -> bool:
 
 def ahead_of(workload: Workload, queue: ClusterQueue) -> Workload | None:
     """Who keeps a workload from being tried."""
+    if blocker := queue.line.blocker(workload):
+        return blocker
     shape = workload.shape
     if shape and shape.parked and (shape.wait is Wait.CAP or not queue.line.strict):
         return None

@@ -23,6 +23,7 @@ from trainshed.controllers.admission import AdmissionController
 from trainshed.controllers.events import Recorder
 from trainshed.controllers.gangs import GangController
 from trainshed.controllers.intake import IntakeController
+from trainshed.controllers.pools import PoolController
 from trainshed.controllers.teams import BalanceController
 from trainshed.files import socket_address
 from trainshed.home import HomeError
@@ -74,7 +75,8 @@ async def serve(home: Path, settings: Settings, on_ready: Callable[[str], None])
         planner = Planner(store, folders, url + REPORT_PATH, f"{Path(sys.executable).parent}:{os.defpath}")
         agent = Agent(store, folders, planner, partial(report_files, credentials, url + REPORT_PATH))
         gangs = GangController(store, LocalSite(store), recorder)
-        loops = (store, recorder, BalanceController(store), IntakeController(store, recorder), admission, gangs, agent)
+        quotas = (PoolController(store), BalanceController(store))
+        loops = (store, recorder, *quotas, IntakeController(store, recorder), admission, gangs, agent)
 
         registry = Registry(store, ServerPolicy(store, identities.is_admin))
         commands = Commands(store, Desk(store, registry, admission), identities, credentials, url, stop)

@@ -5,7 +5,9 @@ from typing import NamedTuple, assert_never
 from trainshed.api.objects import Json
 from trainshed.scheduler import effects
 from trainshed.scheduler.effects import Cause, Choice, Rule
+from trainshed.scheduler.specs import Policy
 from trainshed.translate import status, words
+from trainshed.translate.setup import Setup
 from trainshed.translate.waits import Speaker
 
 _CHOICES = {
@@ -38,11 +40,14 @@ class Eviction(NamedTuple):
 def eviction(cause: Cause, victim: Speaker) -> Eviction:
     match cause:
         case effects.Preempted():
-            who = f"Displaced by {victim.name(cause.preemptor)}: {rule(cause, victim.queue)}."
+            who = f"Displaced by {victim.name(cause.preemptor)}: {rule(cause, victim.queue, victim.setup)}."
             return Eviction(cause, status.PREEMPTED, f"{who} This job was chosen because {_CHOICES[cause.choice]}.")
         case effects.Drained(queue, local):
             reason = status.LOCAL_QUEUE_STOPPED if local else status.CLUSTER_QUEUE_STOPPED
             return Eviction(cause, reason, f"{'LocalQueue' if local else 'Queue'} {queue} is being drained.")
+        case effects.Disabled(node, device):
+            what = f"Node {node}" if device is None else f"GPU {device} of node {node}"
+            return Eviction(cause, status.NODE_FAILURES, f"{what} was disabled.")
         case effects.Deactivated():
             message = "It was put on hold." if victim.spec.placed else "It was deactivated."
             return Eviction(cause, status.DEACTIVATED, message)
@@ -55,8 +60,11 @@ def eviction(cause: Cause, victim: Speaker) -> Eviction:
     assert_never(cause)
 
 
-def rule(cause: effects.Preempted, victim_queue: str) -> str:
+def rule(cause: effects.Preempted, victim_queue: str, setup: Setup) -> str:
     theirs = cause.preemptor_queue
+    queue = setup.cluster_queue(theirs)
+    if cause.rule is Rule.IN_QUEUE and queue and queue.policy is Policy.FAIR_SHARE:
+        return f"pool {theirs} is taking GPUs from jobs above their fair share, for one below it"
     what = words.listed(dict.fromkeys(words.plural(cell.resource) for cell in cause.cells)) or "room"
     return {
         Rule.IN_QUEUE: f"it ranks higher in queue {theirs}",

@@ -85,7 +85,7 @@ def _start(outlook: Outlook, admission: Admission, speaker: Speaker, opening: st
         yield f"{opening} now {where}."
     for evict in outlook.evictions[: reasons.SHOWN]:
         if isinstance(evict.cause, effects.Preempted):
-            why = evictions.rule(evict.cause, speaker.queue_of(evict.uid))
+            why = evictions.rule(evict.cause, speaker.queue_of(evict.uid), speaker.setup)
             yield f"It may preempt {speaker.name(evict.uid)} because {why}."
     asked = {pod_set.name: pod_set.count for pod_set in speaker.spec.pod_sets}
     for granted in admission.pod_sets:
@@ -106,7 +106,8 @@ def _where(admission: Admission, speaker: Speaker) -> str:
 def _remedy(remedy: reasons.Remedy, speaker: Speaker, priorities: Mapping[str, int]) -> Iterator[str]:
     match remedy:
         case reasons.RaiseQuota(cell, by):
-            if cell.resource != keys.GPU or not _in_shared_cohort(speaker):
+            # A pool's quota is its machines, and cannot be raised.
+            if not speaker.policy and (cell.resource != keys.GPU or not _in_shared_cohort(speaker)):
                 yield _raise_quota(cell, by, speaker)
         case reasons.RaisePriority(to):
             enough = sorted((value, name) for name, value in priorities.items() if value >= to)

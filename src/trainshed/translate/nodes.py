@@ -2,14 +2,17 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import msgspec
 
 from trainshed.api import keys, pods
 from trainshed.api.objects import Json, annotations_of, condition, dig, labels_of, name_of, namespace_of
-from trainshed.scheduler.specs import PODS, Amounts, NodeSpec
-from trainshed.translate import amounts, constraints
+from trainshed.scheduler.specs import PODS, WHOLE_NODE, Amounts, NodeSpec
+from trainshed.translate import amounts, constraints, pools
+from trainshed.translate.pools import Pools
+
+Closure = Literal["draining", "disabled"]
 
 _TOPOLOGY_REQUESTS = frozenset(
     f"kueue.x-k8s.io/podset-{kind}-topology" for kind in ("required", "preferred", "unconstrained", "slice-required")
@@ -37,8 +40,16 @@ def tenant(pod: Json) -> Tenant | None:
     return Tenant(f"{namespace_of(pod)}/{name_of(pod)}", node, requests, devices)
 
 
-def node(obj: Json, tenants: Iterable[Tenant] = ()) -> NodeSpec:
+def out_of_use(obj: Json) -> dict[str, Closure]:
+    """By GPU id, or `WHOLE_NODE`."""
+    return msgspec.json.decode(annotations_of(obj).get(keys.OUT_OF_USE) or "{}", type=dict[str, Closure])
+
+
+def node(obj: Json, tenants: Iterable[Tenant] = (), known: Pools | None = None) -> NodeSpec:
+    known, closed = known or {}, out_of_use(obj)
+    owner, devices = pools.divide(known, obj)
     unavailable = msgspec.json.decode(annotations_of(obj).get(keys.UNAVAILABLE_DEVICES) or "{}", type=dict[str, str])
+    unavailable |= {device: closure for device, closure in closed.items() if device != WHOLE_NODE}
     used: Counter[str] = Counter()
     for other in tenants:
         used.update(other.requests)
@@ -50,10 +61,13 @@ def node(obj: Json, tenants: Iterable[Tenant] = ()) -> NodeSpec:
         allocatable=amounts.parse(dig(obj, "status", "allocatable") or dig(obj, "status", "capacity")),
         labels={keys.HOSTNAME: name_of(obj), **labels_of(obj)},
         taints=constraints.taints(dig(obj, "spec", "taints")),
-        schedulable=ready and not dig(obj, "spec", "unschedulable"),
+        schedulable=ready and not dig(obj, "spec", "unschedulable") and WHOLE_NODE not in closed,
         devices=_devices(obj),
         unavailable_devices=unavailable,
         used_by_others=dict(used),
+        pool=pools.spec(known[owner]) if owner else None,
+        device_pools={device: pools.spec(known[name]) for device, name in devices.items()},
+        disabled=frozenset(what for what, closure in closed.items() if closure == "disabled"),
     )
 
 

@@ -4,11 +4,13 @@ import math
 from collections.abc import Mapping
 from fractions import Fraction
 
+from msgspec.structs import replace
+
 from trainshed.api import duration, keys, quantity
 from trainshed.api.objects import Json, annotations_of, dig, is_deleting, name_of, namespace_of
 from trainshed.scheduler import specs
 from trainshed.scheduler.specs import Preempt, StopPolicy
-from trainshed.translate import constraints
+from trainshed.translate import constraints, pools
 
 
 def flavor(obj: Json) -> specs.FlavorSpec:
@@ -58,6 +60,17 @@ def cluster_queue(obj: Json) -> specs.ClusterQueueSpec:
         limits=_limits(annotations_of(obj)),
         terminating=is_deleting(obj),
     )
+
+
+def of_pool(spec: specs.FlavorSpec | specs.ClusterQueueSpec, pool: Json) -> specs.FlavorSpec | specs.ClusterQueueSpec:
+    """With what Kueue's kinds cannot say of the pool that they were made for."""
+    if isinstance(spec, specs.FlavorSpec):
+        return replace(spec, pool=pools.spec(pool))
+    scheduler = pool["spec"]["scheduler"]
+    spec = replace(spec, policy=specs.Policy(scheduler["type"]), max_slots=scheduler.get("maxSlots"))
+    if spec.policy is specs.Policy.FAIR_SHARE:
+        return replace(spec, preemption=replace(spec.preemption, within_queue=Preempt.ANY))
+    return spec
 
 
 def local_queue(obj: Json) -> specs.LocalQueueSpec:

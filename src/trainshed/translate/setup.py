@@ -6,14 +6,14 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from trainshed.api import documents, kinds
+from trainshed.api import documents, keys, kinds
 from trainshed.api.errors import Invalid
 from trainshed.api.kinds import Kind
-from trainshed.api.objects import Json, is_deleting, labels_of
+from trainshed.api.objects import Json, dig, is_deleting, labels_of, name_of
 from trainshed.scheduler import events
 from trainshed.scheduler.events import Event
 from trainshed.scheduler.specs import ClusterQueueSpec, CohortSpec, LocalQueueSpec, StopPolicy
-from trainshed.translate import nodes, queues
+from trainshed.translate import nodes, pools, queues
 
 UNREADABLE = (Invalid, ValueError, LookupError, TypeError, AttributeError, ArithmeticError)
 """What translating raises for a stored object of the wrong shape, as one from another version may be."""
@@ -26,8 +26,10 @@ _QUOTA: dict[Kind, tuple[Callable[[Json], Any], Callable[[Any], Event], Callable
     kinds.LOCAL_QUEUE: (queues.local_queue, events.LocalQueueUpserted, events.LocalQueueRemoved),
 }
 
+_MADE_FOR_POOLS = (kinds.RESOURCE_FLAVOR, kinds.CLUSTER_QUEUE)
+
 QUOTA_KINDS = tuple(_QUOTA)
-SETUP_KINDS = (kinds.NAMESPACE, *QUOTA_KINDS, kinds.NODE)
+SETUP_KINDS = (kinds.NAMESPACE, kinds.RESOURCE_POOL, *QUOTA_KINDS, kinds.NODE)
 
 
 def describe_fault(error: Exception) -> str:
@@ -44,6 +46,8 @@ class Setup:
         """For each object that cannot be read, by kind, namespace and name, why not."""
         self._specs: dict[tuple[Kind, str, str], Any] = {}
         self._nodes: dict[str, Json] = {}
+        self._pools: pools.Pools = {}
+        self._made_for_pools: dict[tuple[Kind, str], Json] = {}
         self._tenants: dict[tuple[str, str], nodes.Tenant] = {}
         self._tenants_on: defaultdict[str, dict[str, nodes.Tenant]] = defaultdict(dict)
 
@@ -84,6 +88,8 @@ class Setup:
             yield from self._on_pod(namespace, name, obj)
         elif kind is kinds.NODE:
             yield from self._on_node(name, obj)
+        elif kind is kinds.RESOURCE_POOL:
+            yield from self._on_pool(name, obj)
         elif kind is kinds.NAMESPACE:
             labels = {**labels_of(obj), "kubernetes.io/metadata.name": name} if obj else None
             if self._note(key, labels):
@@ -94,14 +100,28 @@ class Setup:
                 # The scheduler trusts its input, and on Kubernetes only a CRD's schema has checked this.
                 documents.prepare(kind, obj, strict=False)
             spec = translate(obj) if obj else None
+            self._made_for_pools.pop((kind, name), None)
+            if obj and kind in _MADE_FOR_POOLS and labels_of(obj).get(keys.POOL) == name:
+                self._made_for_pools[kind, name] = obj
+                spec = queues.of_pool(translate(obj), self._pools[name]) if name in self._pools else spec
             # A LocalQueue's history comes from its status, which we write: it is news only the first time.
             known = replace(spec, consumed={}) if isinstance(spec, LocalQueueSpec) else spec
             if self._note(key, known):
                 yield upserted(spec) if spec else removed(*filter(None, (namespace, name)))
 
+    def _on_pool(self, name: str, obj: Json | None) -> Iterator[Event]:
+        others = [pool for other, pool in self._pools.items() if other != name]
+        self._pools = pools.readable([*others, obj] if obj else others)
+        if self._note((kinds.RESOURCE_POOL, "", name), dig(self._pools, name, "spec")):
+            for kind in _MADE_FOR_POOLS:
+                if made := self._made_for_pools.get((kind, name)):
+                    yield from self._events(kind, "", name, made)
+            for node in list(self._nodes.values()):
+                yield from self._on_node(name_of(node), node)
+
     def _on_node(self, name: str, obj: Json | None) -> Iterator[Event]:
         self._nodes.pop(name, None)
-        spec = nodes.node(obj, self._tenants_on.get(name, {}).values()) if obj else None
+        spec = nodes.node(obj, self._tenants_on.get(name, {}).values(), self._pools) if obj else None
         if obj:
             self._nodes[name] = obj
         if self._note((kinds.NODE, "", name), spec):

@@ -6,8 +6,9 @@ from typing import NamedTuple, assert_never
 from trainshed.api import duration, keys, kinds
 from trainshed.api.objects import Json, dig, namespace_of, timestamp
 from trainshed.scheduler import reasons
+from trainshed.scheduler.pools import AUX
 from trainshed.scheduler.reasons import Cap, Growth, Holder, Inactivity, QuotaShortfall, Reason, Wait
-from trainshed.scheduler.specs import Cell, WorkloadSpec
+from trainshed.scheduler.specs import Cell, Policy, WorkloadSpec
 from trainshed.translate import words
 from trainshed.translate.setup import Setup
 
@@ -43,6 +44,9 @@ class Speaker:
         self._find = find
         local = setup.local_queue(spec.namespace, spec.queue)
         self.queue = local.cluster_queue if local else spec.queue
+        queue = setup.cluster_queue(self.queue)
+        self.policy = queue.policy if queue else None
+        """Set if its queue is a pool's."""
 
     def name(self, uid: str) -> str:
         other = self._find(uid)
@@ -112,7 +116,14 @@ class Speaker:
 
     def _no_quota(self, reason: reasons.NoQuota) -> Account:
         shortfalls = [r for r in reason.refusals if isinstance(r, QuotaShortfall)]
-        unsuited = tuple(self._unsuited(r) for r in reason.refusals if not isinstance(r, QuotaShortfall))
+        # That it is kept out of other pools is what its owner asked for.
+        wanted = [r for r in reason.refusals if not isinstance(r, reasons.OtherPool)]
+        if reason.refusals and not wanted:
+            return Account(
+                f"Queue {self.queue} has no quota in pool {self.spec.pool}.",
+                fix=f"Name only one of the two, or add the flavor {self.spec.pool} to the ClusterQueue.",
+            )
+        unsuited = tuple(self._unsuited(r) for r in wanted if not isinstance(r, QuotaShortfall))
         too_large = [s for s in shortfalls if s.need > s.ceiling]
         ruled_out = {s.cell.flavor for s in too_large}
         if possible := [s for s in shortfalls if s.cell.flavor not in ruled_out]:
@@ -120,6 +131,14 @@ class Speaker:
             details = [line for shortfall in possible for line in self._shortfall(shortfall)]
             details += [f"It can never have more than {self.quota(s.ceiling, s.cell)}." for s in too_large]
             return Account(f"Waiting for quota: it needs {needs} in queue {self.queue}.", (*details, *unsuited))
+        if too_large and self.policy:
+            needs = words.amounts({s.cell.resource: s.need for s in too_large})
+            most = words.listed(self.quota(s.ceiling, s.cell) for s in too_large)
+            return Account(
+                f"It needs {needs}, but pool {self.queue} has only {most}.",
+                unsuited,
+                "Ask for less, or choose another from `trainshed pools`.",
+            )
         if too_large:
             needs = words.amounts({s.cell.resource: s.need for s in too_large})
             most = words.listed(self.quota(s.ceiling, s.cell) for s in too_large)
@@ -210,7 +229,7 @@ class Speaker:
     def _no_nodes(self, reason: reasons.NoNodes) -> Account:
         details = [*self._room(reason), *self._ruled_out(reason)]
         if reason.holders:
-            counted = None if reason.held == "pods" else reason.held
+            counted = None if reason.held in ("pods", AUX) else reason.held
             details.append(f"In use by {self._holders(reason.holders, counted)}.")
         details += [f"GPU {gpu} on {node} is unavailable: {why}." for node, gpu, why in reason.unavailable_devices]
         return Account(f"Waiting for room on the nodes: it needs {self._pods(reason)}.", tuple(details))
@@ -229,7 +248,9 @@ class Speaker:
             else:
                 most = words.figure(reason.largest.get(resource, 0), resource)
                 yield f"The free room is fragmented: {words.amount(free, resource)} in all, at most {most} on one node."
-        if not short and not reason.fragmented:
+        if cap := _aux_cap(reason):
+            yield cap
+        elif not short and not reason.fragmented:
             yield "The nodes run as many pods as they allow."
         elif not short:
             where = f"the best {reason.level} has" if reason.level else "the nodes have"
@@ -239,7 +260,8 @@ class Speaker:
     def _ruled_out(self, reason: reasons.NoNodes) -> Iterator[str]:
         causes = {
             "cordoned or not ready": reason.unschedulable,
-            "without the labels that it needs": reason.mismatched,
+            f"outside pool {reason.pool.name}" if reason.pool else "kept for a pool": reason.in_other_pools,
+            "without the labels that it needs": reason.mismatched - reason.in_other_pools,
             "with a taint that it does not tolerate": reason.tainted,
         }
         if not reason.nodes:
@@ -249,6 +271,8 @@ class Speaker:
             yield f"{'Some nodes are ruled out' if _usable_nodes(reason) else 'No node suits it'}: {parts}."
 
     def _cap(self, reason: reasons.CapReached) -> Account:
+        if reason.cap is Cap.GPUS_PER_GROUP:
+            return self._slot_cap(reason)
         user = self.spec.user or "its owner"
         rule, use, key = {
             Cap.RUNNING: (f"runs at most {words.count(reason.limit, 'job')} at once", "Running", keys.MAX_RUNNING_JOBS),
@@ -268,7 +292,24 @@ class Speaker:
         command = f"kubectl annotate --overwrite clusterqueue {self.queue} {key}={reason.used + reason.need}"
         return Account(f"Queue {self.queue} {rule}.", details, f"An administrator can raise the cap: {command}")
 
+    def _slot_cap(self, reason: reasons.CapReached) -> Account:
+        who = f"Group {self.spec.share.group}" if self.spec.share.group else "It"
+        held = f"{words.amount(reason.used, keys.GPU)} held by {self.jobs(reason.holders)}."
+        own = reason.limit == self.spec.share.max_slots
+        return Account(
+            f"{who} may hold {words.amount(reason.limit, keys.GPU)} of pool {self.queue}, and it needs {reason.need}.",
+            (held,) if reason.holders else (),
+            f"The cap is the job's annotation {keys.MAX_SLOTS}." if own else "The cap is the pool's maxSlots.",
+        )
+
     def _behind(self, uid: str, queue: str) -> Account:
+        if queue == self.queue and self.policy:
+            rule = {
+                Policy.PRIORITY: "more urgent jobs go first",
+                Policy.ROUND_ROBIN: "groups take turns, and each starts its jobs in order",
+                Policy.FAIR_SHARE: "those with least of their share go first",
+            }[self.policy]
+            return Account(f"Waiting its turn in pool {queue}.", (f"{self.name(uid)} has to start first: {rule}.",))
         if queue == self.queue:
             return Account(f"Waiting its turn in queue {queue}.", (f"{self.name(uid)} has to start first.",))
         detail = f"{self.name(uid)}, first in queue {queue}, is waiting for the quota that it would borrow."
@@ -300,10 +341,20 @@ class Speaker:
         if not isinstance(reason, reasons.NoNodes):
             account = self.account(reason)
             return " ".join(filter(None, (account.summary, *account.details, account.fix)))
+        if _usable_nodes(reason) and (cap := _aux_cap(reason)):
+            return f"{cap} Ask for fewer, or choose another pool."
         if _usable_nodes(reason):
             return " ".join((_too_large(reason), *self._ruled_out(reason), "Ask for less, or add nodes."))
         fix = "Change its node selector, affinity or tolerations." if reason.nodes else "Add one first."
+        if reason.nodes and reason.in_other_pools == reason.nodes:
+            fix = "Choose a pool from `trainshed pools`."
         return " ".join((*self._ruled_out(reason), fix))
+
+
+def _aux_cap(reason: reasons.NoNodes) -> str:
+    if reason.pool is None or reason.free.get(AUX, reason.count) >= reason.count:
+        return ""
+    return f"Pool {reason.pool.name} runs at most {words.count(reason.pool.max_aux, 'pod')} without GPUs on each node."
 
 
 def _too_large(reason: reasons.NoNodes) -> str:

@@ -1,7 +1,8 @@
 """Workloads as the scheduler's specs, and admissions in both directions."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from fractions import Fraction
 
 from msgspec.structs import replace
 
@@ -24,6 +25,8 @@ from trainshed.api.placement import Place, Placement, placement_of
 from trainshed.scheduler import specs
 from trainshed.scheduler.specs import Admission, PodSet, WorkloadSpec
 from trainshed.translate import amounts, constraints, status
+
+_NO_SHARE = specs.ShareSpec()
 
 
 def is_ours(workload: Json) -> bool:
@@ -75,7 +78,19 @@ def spec(workload: Json, gang: tuple[PodSet, ...], *, requeue_by_eviction: bool 
         reclaimable={p["name"]: int(p["count"]) for p in dig(workload, "status", "reclaimablePods", default=())},
         max_execution_time=None if limit is None else int(limit),
         past_execution_time=status.past_execution_time(workload),
+        pool=annotations_of(workload).get(keys.POOL, ""),
+        share=_share(annotations_of(workload)),
     )
+
+
+def _share(annotations: Mapping[str, str]) -> specs.ShareSpec:
+    group, weight, cap = map(annotations.get, (keys.GROUP, keys.WEIGHT, keys.MAX_SLOTS))
+    if not (group or weight or cap):
+        return _NO_SHARE
+    share = specs.ShareSpec(group or "", Fraction(weight or 1), int(cap) if cap else None)
+    if share.weight <= 0:
+        raise ValueError(f"{keys.WEIGHT} must be above 0")
+    return share
 
 
 def unstored_spec(workload: Json, now: float) -> WorkloadSpec:

@@ -45,10 +45,20 @@ def _names(text: str) -> None:
         raise ValueError(f'{shown(text)} must be names separated by commas, as in "ada,grace"')
 
 
-JOB_LABELS: Parsers = {keys.QUEUE_NAME: _name, keys.PRIORITY_CLASS: _name, keys.MAX_EXEC_TIME: _count(1)}
+def _weight(text: str) -> None:
+    if not re.fullmatch(r"[0-9]{1,6}(\.[0-9]{1,6})?", text) or not float(text):
+        raise ValueError(f'{shown(text)} must be a number above 0 and below a million, as in "2" or "0.5"')
+
+
+JOB_LABELS: Parsers = {
+    **dict.fromkeys((keys.QUEUE_NAME, keys.PRIORITY_CLASS, keys.POOL, keys.GROUP), _name),
+    keys.MAX_EXEC_TIME: _count(1),
+}
 _JOB_ANNOTATIONS: Parsers = {
     keys.GRACE: duration.parse,
     keys.RETRIES: _count(0),
+    keys.WEIGHT: _weight,
+    keys.MAX_SLOTS: _count(1),
     keys.CANCEL: _word("true"),
     keys.NUM_PROC_PER_NODE: _word("auto", "cpu", "gpu"),
     keys.MPI_VERSION: _word("v2beta1"),
