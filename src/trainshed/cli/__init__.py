@@ -10,9 +10,10 @@ from trainshed.home import HomeError
 
 _MODULES = {
     "run": ("run",),
-    "listings": ("jobs", "queues", "nodes", "runtimes"),
-    "job": ("logs", "wait", "why", "cancel", "hold", "release"),
+    "listings": ("jobs", "queues", "pools", "nodes", "runtimes"),
+    "job": ("logs", "wait", "why", "cancel", "hold", "release", "move"),
     "queue": ("queue",),
+    "node": ("node",),
     "manifests": ("apply", "delete"),
     "render": ("render",),
     "simulate": ("simulate",),

@@ -47,7 +47,7 @@ class Client(Protocol):
     def jobs(self, *, everywhere: bool) -> list[Json]: ...
 
     def listing(self, what: str) -> list[Json]:
-        """Of queues, nodes or runtimes."""
+        """Of queues, pools, nodes or runtimes."""
 
     def gpus(self) -> int:
         """How many the nodes have."""
@@ -60,7 +60,13 @@ class Client(Protocol):
     def order(self, verb: str, name: str) -> Json:
         """Cancel, hold or release a job."""
 
+    def move(self, name: str, to: dict[str, str | None]) -> list[str]:
+        """Give a waiting job another `pool`, `queue` or `priority`. Returns warnings."""
+
     def queue(self, verb: str, name: str, gpus: int | None = None) -> None: ...
+
+    def node(self, verb: str, name: str, gpu: str | None) -> None:
+        """Drain, disable or enable a node, or one of its GPUs."""
 
     def apply(self, documents: list[Json], *, dry_run: bool, create_only: bool, in_folder: bool) -> list[Json]: ...
 
@@ -111,6 +117,12 @@ class EmbeddedClient:
 
     def order(self, verb: str, name: str) -> Any:
         return self.post(f"{self._job_path(name)}/{verb}")
+
+    def move(self, name: str, to: dict[str, str | None]) -> Any:
+        return self.post(f"{self._job_path(name)}/move", to)
+
+    def node(self, verb: str, name: str, gpu: str | None) -> None:
+        self.post(f"/nodes/{segment(name)}/{verb}", {"gpu": gpu})
 
     def queue(self, verb: str, name: str, gpus: int | None = None) -> None:
         self.post(f"/queues/{segment(name)}/{verb}", {"gpus": gpus, "namespace": self.namespace})

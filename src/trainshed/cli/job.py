@@ -8,7 +8,7 @@ from trainshed.cli import options
 from trainshed.cli.attach import FINAL_STATES, attach, conclude, exit_code, replay, summary
 from trainshed.cli.client import Json, Refusal, connect
 from trainshed.cli.output import Output
-from trainshed.cli.printing import as_json, counted, note, plain, span
+from trainshed.cli.printing import as_json, counted, note, plain, span, warn
 
 
 @click.command()
@@ -130,3 +130,25 @@ def hold(jobs: tuple[str, ...], namespace: str | None) -> None:
 def release(jobs: tuple[str, ...], namespace: str | None) -> None:
     """Put held jobs back in their old place in the queue."""
     _order("release", jobs, namespace, "released")
+
+
+@click.command()
+@click.argument("job")
+@click.option("--pool", help="Another resource pool. Without --queue, the job leaves its queue for the pool's own.")
+@click.option("--queue", help="Another queue. Without --pool, the job leaves its pool.")
+@click.option("--priority", metavar="NAME", help="low, normal, high, or a class of your own.")
+@options.namespace
+@options.cluster
+def move(job: str, namespace: str | None, **to: str | None) -> None:
+    """Change the pool, queue or priority of a job that waits or is held. It keeps its age."""
+    from trainshed.cli.run import in_terms_of_options
+
+    if not (changes := [f"{what} {value}" for what, value in to.items() if value is not None]):
+        raise click.UsageError("say where to: give --pool, --queue or --priority")
+    try:
+        warnings = connect(namespace).move(job, to)
+    except Refusal as refusal:
+        raise click.ClickException(in_terms_of_options(refusal.status)) from refusal
+    for warning in warnings:
+        warn(warning)
+    click.echo(f"{job} now has {' and '.join(changes)}")

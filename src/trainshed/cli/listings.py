@@ -1,4 +1,4 @@
-"""`jobs`, `queues`, `nodes` and `runtimes`."""
+"""`jobs`, `queues`, `pools`, `nodes` and `runtimes`."""
 
 from collections.abc import Callable, Mapping
 
@@ -38,6 +38,7 @@ def jobs(namespace: str | None, all_namespaces: bool, queue: str | None, active:
         "NAME": lambda job: job["name"],
         "OWNER": lambda job: job["owner"] if several_owners else None,
         "QUEUE": lambda job: job["queue"],
+        "POOL": lambda job: job["pool"] if job["pool"] != job["queue"] else None,
         "STATE": lambda job: job["state"],
         "PRIORITY": lambda job: job["priority"],
         "GPUS": lambda job: job["gpus"],
@@ -75,6 +76,26 @@ def queues(output: str) -> None:
         "NOTE": lambda queue: queue["message"],
     }
     _show(rows, output, columns, "No queues. Make one with `trainshed queue create NAME --gpus N`.")
+
+
+@click.command()
+@options.cluster
+@options.output
+def pools(output: str) -> None:
+    """List resource pools, with their policies and use."""
+    columns: Columns = {
+        "POOL": lambda pool: pool["name"],
+        "POLICY": lambda pool: pool["policy"] + (", preempts" if pool["preemption"] else ""),
+        "NODES": lambda pool: f"{pool['nodes']} of {pool['max_nodes']}" if pool["max_nodes"] else pool["nodes"],
+        "GPUS": lambda pool: f"{pool['used_gpus']}/{pool['gpus']}",
+        "RUNNING": lambda pool: pool["running"],
+        "WAITING": lambda pool: pool["waiting"],
+        "DEFAULT FOR": lambda pool: ", ".join(pool["default_for"]),
+        "NAMESPACES": lambda pool: ", ".join(pool["namespaces"] or ()),
+        "BORROWS FROM": lambda pool: ", ".join(pool["borrows_from"]),
+        "NOTE": lambda pool: pool["message"],
+    }
+    _show(connect().listing("pools"), output, columns, "No pools. Make one by applying a ResourcePool.")
 
 
 @click.command()

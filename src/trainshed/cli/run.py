@@ -17,7 +17,10 @@ from trainshed.cli.printing import as_json, counted, note, plain, warn
 _OPTION_OF_FIELD = {
     "metadata.name": "--name",
     f"metadata.labels[{keys.QUEUE_NAME}]": "--queue",
+    f"metadata.labels[{keys.POOL}]": "--pool",
+    f"metadata.labels[{keys.GROUP}]": "--group",
     f"metadata.labels[{keys.PRIORITY_CLASS}]": "--priority",
+    f"metadata.annotations[{keys.WEIGHT}]": "--weight",
     "spec.runtimeRef": "--runtime",
     "spec.trainer.numNodes": "--nodes",
     "spec.trainer.env": "--env",
@@ -56,6 +59,10 @@ def _variables(ctx: click.Context, param: click.Parameter, pairs: tuple[str, ...
 @click.command(context_settings={"allow_interspersed_args": False})
 @click.option("--name", help="The job's name. By default, the script's name and a random ending.")
 @click.option("--queue", help="The team's queue. By default `default`, which only borrows.")
+@click.option("--pool", help="The resource pool. See `trainshed pools`.")
+@click.option("--group", metavar="NAME", help="Jobs of one group have one share of a pool between them.")
+@click.option("--weight", metavar="W", help="The group's weight in a fair-share pool. [default: 1]")
+@click.option("--max-slots", type=options.positive, metavar="N", help="The most GPUs that the group may hold there.")
 @click.option("--nodes", type=options.positive, metavar="N", help="Run N copies as one gang. [default: 1]")
 @click.option("--gpus", type=options.count, metavar="N", help="GPUs per node. Without this the job sees none.")
 @click.option("--cpus", callback=_amount, metavar="N", help="CPUs per node, such as 4 or 0.5.")
@@ -115,6 +122,10 @@ def _train_job(
     *,
     name: str | None,
     queue: str | None,
+    pool: str | None,
+    group: str | None,
+    weight: str | None,
+    max_slots: int | None,
     nodes: int | None,
     gpus: int | None,
     cpus: str | None,
@@ -141,6 +152,8 @@ def _train_job(
     }
     labels = {keys.QUEUE_NAME: queue, keys.PRIORITY_CLASS: priority, keys.MAX_EXEC_TIME: time_limit and str(time_limit)}
     annotations = {keys.GRACE: None if grace is None else f"{grace}s", keys.RETRIES: str(retries)}
+    labels |= {keys.POOL: pool, keys.GROUP: group}
+    annotations |= {keys.WEIGHT: weight, keys.MAX_SLOTS: str(max_slots) if max_slots else None}
     return {
         "apiVersion": "trainer.kubeflow.org/v1alpha1",
         "kind": "TrainJob",
@@ -180,10 +193,10 @@ def _submit(client: Client, job: Json, dry_run: bool) -> Json:
             create_only = False
             time.sleep(RETRY_INTERVAL)
         except Refusal as refusal:
-            raise click.ClickException(_in_terms_of_options(refusal.status)) from refusal
+            raise click.ClickException(in_terms_of_options(refusal.status)) from refusal
 
 
-def _in_terms_of_options(status: Json) -> str:
+def in_terms_of_options(status: Json) -> str:
     (fault,) = status.get("faults", [status])
     if fault["reason"] == "AlreadyExists":
         name = fault["details"]["name"]

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from trainshed import jobs
 from trainshed.api import keys
+from trainshed.api.errors import Invalid
 from trainshed.api.kinds import BY_NAME, JOB_KINDS, NODE, POD, WORKLOAD, Kind
 from trainshed.api.objects import (
     Json,
@@ -40,7 +41,16 @@ from trainshed.controllers.lifecycle import Scene
 from trainshed.controllers.queues import finalizers_of
 from trainshed.controllers.site import Site
 from trainshed.controllers.work import WorkQueue
-from trainshed.controllers.workloads import FINALIZER, check_size, job_of, queueing, runtime_in, workload_of
+from trainshed.controllers.workloads import (
+    FINALIZER,
+    check_size,
+    gang_of,
+    job_of,
+    lined_up,
+    runtime_in,
+    wishes,
+    workload_of,
+)
 from trainshed.jobs import Gang
 from trainshed.scheduler.reasons import Wait
 from trainshed.translate import status
@@ -120,7 +130,9 @@ class GangController:
         record = self._advance(before, scene)
         if scene.gang and record.current and not before.current:
             record, scene = self._open(key, scene.gang, record, scene)
-        edited = _following_job(self._cluster, workload, record, scene.gang)
+        edited = _following_job(workload, record, scene.gang)
+        if scene.gang and not record.result and not status.admission_of(workload):
+            edited = self._moved(edited, scene.gang)
         if not record.current:
             edited = self._shunning(key, edited, record, scene.now)
         elif not record.current.ending and not is_placed(workload):
@@ -146,6 +158,16 @@ class GangController:
     def _wake_at(self, key: Key, when: float | None) -> None:
         if when is not None:
             self._queue.add_after(key, when - self._clock())
+
+    def _moved(self, workload: Json, gang: Gang) -> Json:
+        """A waiting Workload follows its job to another queue, pool or priority."""
+        if wishes(gang) == annotations_of(workload).get(keys.WISHES, ""):
+            return workload
+        try:
+            return lined_up(self._cluster, workload, gang)
+        except Invalid as error:
+            self._recorder.record(gang.job, "NotMoved", f"It stays where it is: {error}", warning=True)
+            return workload
 
     def _shunning(self, key: Key, workload: Json, record: Record, now: float) -> Json:
         """The Workload, kept from the nodes on which it could not start unless that leaves it nowhere to go."""
@@ -196,7 +218,7 @@ class GangController:
         return with_fields(rendered.gang, job=job)
 
     def _describe(self, job: Json, workload: Json) -> Gang:
-        gang = jobs.describe(job, runtime_in(workload))
+        gang = gang_of(job, workload)
         check_size(gang, workload)
         return gang
 
@@ -306,15 +328,11 @@ class GangController:
             self._recorder.record(job, ending.outcome, ending.message or "The job has finished", warning=warning)
 
 
-def _following_job(cluster: Cluster, workload: Json, record: Record, gang: Gang | None) -> Json:
-    """The Workload with its new record, and with whatever the owner has changed on the job."""
+def _following_job(workload: Json, record: Record, gang: Gang | None) -> Json:
+    """The Workload with its new record, and held or released as the owner has changed the job."""
     spec = workload["spec"]
-    if gang and not record.result:
-        if gang.suspend != record.suspend:
-            spec, record = spec | {"active": not gang.suspend}, replace(record, suspend=gang.suspend)
-        named = (gang.queue, gang.priority_class or gang.pod_priority_class)
-        if named != (spec["queueName"], dig(spec, "priorityClassRef", "name")) and not status.admission_of(workload):
-            spec = {key: value for key, value in spec.items() if key != "priorityClassRef"} | queueing(cluster, gang)
+    if gang and not record.result and gang.suspend != record.suspend:
+        spec, record = spec | {"active": not gang.suspend}, replace(record, suspend=gang.suspend)
     return with_record(workload | {"spec": spec}, record)
 
 

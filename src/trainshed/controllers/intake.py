@@ -12,6 +12,7 @@ from trainshed.api.kinds import (
     JOB_KINDS,
     LOCAL_QUEUE,
     PRIORITY_CLASS,
+    RESOURCE_POOL,
     TRAINING_RUNTIME,
     WORKLOAD,
     WORKLOAD_PRIORITY_CLASS,
@@ -26,7 +27,7 @@ from trainshed.controllers.workloads import Missing, find_runtime, new_workload,
 
 log = logging.getLogger(__name__)
 
-_NAMED_BY_JOBS = (CLUSTER_TRAINING_RUNTIME, TRAINING_RUNTIME, WORKLOAD_PRIORITY_CLASS, PRIORITY_CLASS)
+_NAMED_BY_JOBS = (CLUSTER_TRAINING_RUNTIME, TRAINING_RUNTIME, WORKLOAD_PRIORITY_CLASS, PRIORITY_CLASS, RESOURCE_POOL)
 
 
 def final_condition(job: Json) -> Json | None:

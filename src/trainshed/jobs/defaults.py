@@ -21,11 +21,9 @@ def with_defaults(gang: Gang, defaults: Json | None) -> Gang:
     job, grace = gang.job, gang.grace
     if "image" in defaults and job["kind"] == kinds.TRAIN_JOB.name and not dig(job, "spec", "trainer", "image"):
         roles[0] = with_container(roles[0], NODE, lambda container: container | {"image": defaults["image"]})
-    if "grace" in defaults and keys.GRACE not in annotations_of(job):
-        written = (role.template["spec"].get(_GRACE) for role in gang.roles)
-        grace = (
-            grace if any(seconds is not None for seconds in written) else math.ceil(duration.parse(defaults["grace"]))
-        )
+    has_grace = keys.GRACE in annotations_of(job) or any(_GRACE in role.template["spec"] for role in roles)
+    if "grace" in defaults and not has_grace:
+        grace = math.ceil(duration.parse(defaults["grace"]))
     return replace(gang, roles=tuple(roles), grace=grace)
 
 

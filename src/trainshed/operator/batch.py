@@ -26,7 +26,7 @@ from trainshed.controllers.gangs import GangController
 from trainshed.controllers.intake import IntakeController, final_condition
 from trainshed.controllers.lifecycle import Scene
 from trainshed.controllers.site import Site
-from trainshed.controllers.workloads import flavored, job_of, new_workload
+from trainshed.controllers.workloads import flavored, job_of, new_workload, pool_notes
 from trainshed.jobs import Gang
 from trainshed.operator.faults import FAULTY
 from trainshed.operator.site import pinned
@@ -51,7 +51,8 @@ class BatchIntake(IntakeController):
         return bool(job["spec"].get("suspend")) and super()._is_new(job)
 
     def _read(self, job: Json) -> tuple[Json, Iterable[str]]:
-        return new_workload(self._cluster, _describe(job), None), ()
+        gang = _describe(job)
+        return new_workload(self._cluster, gang, None), pool_notes(self._cluster, gang)
 
     async def _mark(self, key: Key, job: Json, kind: str, reason: str, message: str) -> None:
         """A Job's own conditions are its controller's."""

@@ -12,7 +12,7 @@ from trainshed.controllers import teams
 from trainshed.controllers.events import Recorder
 from trainshed.controllers.intake import IntakeController
 from trainshed.controllers.work import WorkQueue
-from trainshed.controllers.workloads import Missing, find_runtime, new_workload
+from trainshed.controllers.workloads import Missing, find_runtime, new_workload, pool_notes
 from trainshed.jobs import handoff
 from trainshed.operator.screen import GANG_KINDS, SCREENED_KINDS, ScreenedCluster
 from trainshed.translate import status
@@ -38,7 +38,7 @@ class ScreenedIntake(IntakeController):
             raise Missing(job["kind"], name_of(job), [Cause("spec.runtimeRef.name", str(fault))])
         gang = jobs.describe(job, runtime)
         workload = new_workload(self._cluster, gang, runtime)
-        return workload, handoff.notes(gang, handoff.handoff_of(workload))
+        return workload, [*handoff.notes(gang, handoff.handoff_of(workload)), *pool_notes(self._cluster, gang)]
 
 
 class FaultReporter:

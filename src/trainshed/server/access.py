@@ -10,7 +10,7 @@ from trainshed.api.objects import Json, annotations_of, dig, labels_of, name_of,
 from trainshed.cluster.interface import Cluster, Key
 from trainshed.controllers import teams
 from trainshed.controllers.intake import final_condition
-from trainshed.controllers.workloads import find_runtime, runtime_in, workload_of
+from trainshed.controllers.workloads import destination, find_runtime, runtime_in, workload_of
 from trainshed.jobs import Gang
 from trainshed.server import grants, outlines
 from trainshed.server.identity import User
@@ -127,11 +127,11 @@ class Access:
 
     def _check_grants(self, user: User, gang: Gang) -> None:
         """What is missing is left for the other checks to name."""
-        get = self._cluster.get
-        local = get(kinds.LOCAL_QUEUE, gang.queue, namespace_of(gang.job))
-        implied = teams.DEFAULT_QUEUE if gang.queue == teams.DEFAULT_QUEUE else ""
+        get, target = self._cluster.get, destination(self._cluster, gang)
+        local = get(kinds.LOCAL_QUEUE, target.queue, namespace_of(gang.job))
+        implied = target.queue if target.queue == teams.DEFAULT_QUEUE or target.scheduler else ""
         queue = get(kinds.CLUSTER_QUEUE, local["spec"]["clusterQueue"] if local else implied)
-        for place in filter(None, (queue, get(kinds.RESOURCE_POOL, labels_of(gang.job).get(keys.POOL, "")))):
+        for place in filter(None, (queue, target.pool)):
             grants.check_place(user, place)
         if priority := get(kinds.WORKLOAD_PRIORITY_CLASS, gang.priority_class or ""):
             grants.check_priority(user, priority, queue)
@@ -175,7 +175,7 @@ def _added(field: str, new: Json, old: Json) -> list[Json]:
 
 
 def _claims(gang: Gang) -> tuple[str | None, ...]:
-    return gang.queue, gang.priority_class, gang.pod_priority_class, labels_of(gang.job).get(keys.POOL)
+    return *map(labels_of(gang.job).get, (keys.QUEUE_NAME, keys.POOL)), gang.priority_class, gang.pod_priority_class
 
 
 def _companions(gang: Gang) -> Iterator[Key]:

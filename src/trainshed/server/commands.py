@@ -15,9 +15,9 @@ from trainshed.api.errors import BadRequest
 from trainshed.api.objects import Json
 from trainshed.cluster.interface import Change
 from trainshed.cluster.store import Store
-from trainshed.server import access, views
+from trainshed.server import access, pools, views
 from trainshed.server.credentials import Credentials
-from trainshed.server.desk import Batch, Desk
+from trainshed.server.desk import Batch, Desk, Move
 from trainshed.server.identity import USER, Identities
 from trainshed.server.reports import receive_report
 
@@ -31,6 +31,10 @@ Answer = Callable[[web.Request], Awaitable[object]]
 class _QueueOrder(msgspec.Struct):
     gpus: int
     namespace: str = "default"
+
+
+class _NodeOrder(msgspec.Struct):
+    gpu: str | None = None
 
 
 class _Client(msgspec.Struct):
@@ -52,10 +56,12 @@ class Commands:
         job = "/namespaces/{namespace}/jobs/{name}"
         table: list[tuple[str, str, Answer]] = [
             ("POST", "/{verb:apply|delete}", self._batch),
-            ("GET", "/{listing:jobs|queues|nodes|runtimes}", self._list),
+            ("GET", "/{listing:jobs|queues|pools|nodes|runtimes}", self._list),
             ("GET", job, self._job),
             ("GET", job + "/why", self._why),
             ("POST", job + "/{verb:cancel|hold|release}", self._order),
+            ("POST", job + "/move", self._move),
+            ("POST", "/nodes/{name}/{verb:drain|disable|enable}", self._node),
             ("POST", "/queues/{name}/{verb:create|set|delete}", self._queue),
             ("POST", "/kubeconfig", self._kubeconfig),
             ("POST", "/revoke", self._revoke),
@@ -81,7 +87,8 @@ class Commands:
         if listing == "jobs":
             rows = views.jobs(self._store, request.query.get("namespace", ""), time.time())
             return [access.shown_job(request[USER], row) for row in rows]
-        return {"queues": views.queues, "nodes": views.nodes, "runtimes": views.runtimes}[listing](self._store)
+        others = {"queues": views.queues, "pools": pools.listing, "nodes": views.nodes, "runtimes": views.runtimes}
+        return others[listing](self._store)
 
     def _named_job(self, request: web.Request) -> Json:
         return views.find_job(self._store, request.match_info["namespace"], request.match_info["name"])
@@ -118,6 +125,15 @@ class Commands:
             self._desk.set_active(request[USER], job, verb == "release")
         await self._store.durable()
         return views.job_detail(self._store, job, time.time())
+
+    async def _move(self, request: web.Request) -> object:
+        move = await _body(request, Move)
+        return self._desk.move(request[USER], self._named_job(request), move)
+
+    async def _node(self, request: web.Request) -> object:
+        gpu = (await _body(request, _NodeOrder)).gpu
+        self._desk.set_node(request[USER], request.match_info["name"], request.match_info["verb"], gpu)
+        return {}
 
     async def _queue(self, request: web.Request) -> object:
         user, name, verb = request[USER], request.match_info["name"], request.match_info["verb"]

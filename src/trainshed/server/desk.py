@@ -1,17 +1,30 @@
 """What the commands ask, each as one transaction: of the embedded store, or of a rehearsal for Kubernetes."""
 
 import copy
+import json
 import time
 
 from msgspec import Struct
 
 from trainshed import jobs
-from trainshed.api import documents, keys, submission
+from trainshed.api import documents, keys, pods, submission
 from trainshed.api.errors import AlreadyExists, ApiError, BadRequest, Conflict, NotFound
-from trainshed.api.kinds import BY_NAME, CLUSTER_QUEUE, JOB_KINDS, KINDS, LOCAL_QUEUE, SECRET, WORKLOAD, Kind
+from trainshed.api.kinds import (
+    BATCH_JOB,
+    BY_NAME,
+    CLUSTER_QUEUE,
+    JOB_KINDS,
+    KINDS,
+    LOCAL_QUEUE,
+    NODE,
+    SECRET,
+    WORKLOAD,
+    Kind,
+)
 from trainshed.api.objects import (
     Json,
     annotations_of,
+    labels_of,
     name_of,
     namespace_of,
     true_condition,
@@ -23,10 +36,11 @@ from trainshed.cluster.store import Store
 from trainshed.controllers import teams
 from trainshed.controllers.admission import AdmissionController
 from trainshed.controllers.workloads import find_runtime, new_workload, workload_of
+from trainshed.scheduler.specs import WHOLE_NODE
 from trainshed.server import views
 from trainshed.server.identity import User
 from trainshed.server.registry import Registry, Written, key_of
-from trainshed.translate import explanation, status
+from trainshed.translate import explanation, nodes, pools, status
 from trainshed.translate.setup import SETUP_KINDS
 
 _NOT_TAKEN = (
@@ -43,6 +57,14 @@ class Batch(Struct, forbid_unknown_fields=True):
     """See `trainshed.api.submission`."""
     create_only: bool = False
     dry_run: bool = False
+
+
+class Move(Struct, forbid_unknown_fields=True):
+    """A pool or a queue means what it does to `run`, so naming one drops the other."""
+
+    pool: str | None = None
+    queue: str | None = None
+    priority: str | None = None
 
 
 class Refused(ApiError):
@@ -136,6 +158,36 @@ class Desk:
             raise Conflict(f"job {name_of(job)} is in no queue yet; `trainshed why {name_of(job)}` says more")
         self._store.replace(WORKLOAD, workload | {"spec": workload["spec"] | {"active": active}})
 
+    def move(self, user: User, job: Json, move: Move) -> list[str]:
+        """Returns warnings."""
+        self._check_order(user, job)
+        wanted = {} if move.priority is None else {keys.PRIORITY_CLASS: move.priority}
+        labels: dict[str, str | None] = {**labels_of(job), **wanted}
+        if (move.pool, move.queue) != (None, None):
+            # On Kubernetes, it is by the label of its queue that a Job is known to be ours.
+            usual = move.pool if job["kind"] == BATCH_JOB.name else None
+            labels |= {keys.POOL: move.pool, keys.QUEUE_NAME: usual if move.queue is None else move.queue}
+        moved = with_metadata(job, labels={key: value for key, value in labels.items() if value is not None})
+        return self._registry.update(user, BY_NAME[job["kind"]], moved).warnings
+
+    def set_node(self, user: User, name: str, verb: str, gpu: str | None) -> None:
+        """Drain, disable or enable a node, or one of its GPUs."""
+        if (node := self._store.get(NODE, name)) is None:
+            raise NotFound(f'there is no node "{name}"; `trainshed nodes` lists them')
+        self._registry.policy.authorize(user, "update", NODE, node)
+        target = WHOLE_NODE if gpu is None else pools.device_named(node, gpu)
+        if target is None:
+            count = len(pods.devices_of(node))
+            fix = f"give an index from 0 to {count - 1}, or a UUID" if count else "it lists none, so leave out --gpu"
+            raise NotFound(f'node {name} has no GPU "{gpu}"; {fix}')
+        closed: dict[str, str] = {what: how for what, how in nodes.out_of_use(node).items() if what != target}
+        if verb != "enable":
+            closed[target] = "draining" if verb == "drain" else "disabled"
+        node = with_annotations(node, {keys.OUT_OF_USE: json.dumps(closed, sort_keys=True)})
+        if gpu is None:  # Other schedulers know only of a cordon.
+            node = node | {"spec": node.get("spec", {}) | {"unschedulable": verb != "enable"}}
+        self._store.replace(NODE, node)
+
     def _check_order(self, user: User, job: Json) -> None:
         self._registry.policy.authorize(user, "update", BY_NAME[job["kind"]], job)
         state = views.job_row(job, workload_of(self._store, job), time.time())["state"]
@@ -174,9 +226,11 @@ class Desk:
                 self._registry.delete(user, key)
 
     def _queue(self, name: str) -> Json:
-        if queue := self._store.get(CLUSTER_QUEUE, name):
-            return queue
-        raise NotFound(f'there is no queue "{name}"; `trainshed queues` lists them')
+        if (queue := self._store.get(CLUSTER_QUEUE, name)) is None:
+            raise NotFound(f'there is no queue "{name}"; `trainshed queues` lists them')
+        if labels_of(queue).get(keys.POOL) == name:
+            raise Conflict(f"queue {name} belongs to the pool {name}; change or delete the ResourcePool instead")
+        return queue
 
 
 def placed(batch: Batch) -> tuple[list[tuple[int, Key, Json]], dict[int, ApiError]]:

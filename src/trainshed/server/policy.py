@@ -14,6 +14,7 @@ from trainshed.api.kinds import (
     NAMESPACE,
     NODE,
     POD,
+    RESOURCE_POOL,
     TRAINING_RUNTIME,
     VOLUME_CLAIM,
     WORKLOAD,
@@ -31,9 +32,22 @@ from trainshed.api.objects import (
 from trainshed.cluster.store import Store
 from trainshed.controllers import teams
 from trainshed.controllers.feasibility import Feasibility
-from trainshed.controllers.workloads import find, find_runtime, new_workload, queueing, runtime_in, workload_of
+from trainshed.controllers.pools import writes
+from trainshed.controllers.workloads import (
+    destination,
+    find,
+    find_runtime,
+    gang_of,
+    lined_up,
+    new_workload,
+    pool_notes,
+    wishes,
+    workload_of,
+)
 from trainshed.jobs import Gang
+from trainshed.jobs.defaults import with_defaults
 from trainshed.node import support
+from trainshed.server import pools
 from trainshed.server.access import Access
 from trainshed.server.identity import User
 from trainshed.server.seed import BUILT_IN_NAMESPACES
@@ -50,6 +64,7 @@ class ServerPolicy:
     def __init__(self, store: Store, is_admin: Callable[[str], bool] = lambda _: True) -> None:
         self._store, self._access = store, Access(store, is_admin)
         self._feasibility = Feasibility(store)
+        self._provided_for: object = None
 
     def authorize(self, user: User, verb: str, kind: Kind, obj: Json | None, subresource: str = "") -> None:
         if (verb == "create" and kind in _NOT_MADE_BY_HAND) or (verb == "delete" and kind is NODE):
@@ -64,7 +79,7 @@ class ServerPolicy:
         self._access.check_write(user, kind, new, old)
         notes: list[str] = []
         if kind in JOB_KINDS:
-            notes = self._check_edited_job(new, old) if old else self._check_new_job(user, new)
+            notes = self._check_edited_job(user, new, old) if old else self._check_new_job(user, new)
         elif kind in (TRAINING_RUNTIME, CLUSTER_TRAINING_RUNTIME):
             jobs.check_runtime(new)
             notes = support.notes(new)
@@ -72,10 +87,13 @@ class ServerPolicy:
             notes = support.notes(new)
         elif kind is CLUSTER_QUEUE:
             teams.check_guarantee(self._store, new)
+        elif kind is RESOURCE_POOL:
+            self._check_pool(new)
+            notes = pools.embedded_notes(new)
         elif kind is COHORT:
             references.check_cohort_tree(new, lambda name: self._store.get(COHORT, name))
         elif kind in (WORKLOAD, POD, NODE):
-            _check_bookkeeping(new, old or {})
+            _check_bookkeeping(new, old or {}, but=(keys.POOL,) if kind is NODE else ())
         return new, notes
 
     def admit_delete(self, user: User, kind: Kind, obj: Json) -> None:
@@ -86,35 +104,56 @@ class ServerPolicy:
         runtime = find_runtime(self._store, job)
         gang = jobs.describe(with_metadata(job, uid="new"), runtime)
         self._check_queue(user, gang)
-        specs = _pod_specs(gang)
+        specs = _pod_specs(with_defaults(gang, destination(self._store, gang).setting("taskDefaults")))
         if causes := support.refusals(specs):
             raise Invalid(job["kind"], name_of(job), causes)
         if hopeless := self._feasibility.check(new_workload(self._store, gang, runtime)):
             raise _invalid(job, _size_field(job), hopeless)
-        return [*gang.notes, *support.notes(job), *support.review(specs)]
+        return [*gang.notes, *pool_notes(self._store, gang), *support.notes(job), *support.review(specs)]
 
-    def _check_edited_job(self, job: Json, old: Json) -> list[str]:
+    def _check_edited_job(self, user: User, job: Json, old: Json) -> list[str]:
         workload = workload_of(self._store, old)
         if workload is None:
             return []
-        before, gang = (jobs.describe(version, runtime_in(workload)) for version in (old, job))
-        if (gang.queue, gang.priority_class) != (before.queue, before.priority_class):
-            if status.admission_of(workload):
-                raise _invalid(job, "metadata.labels", "queue and priority can change only while the job waits")
-            find(self._store, job, _QUEUE_FIELD, LOCAL_QUEUE, gang.queue)
-            moved = workload | {"spec": workload["spec"] | queueing(self._store, gang)}
-            if hopeless := self._feasibility.check(moved):
-                raise _invalid(job, _QUEUE_FIELD, hopeless)
-        return []
+        before, gang = (gang_of(version, workload) for version in (old, job))
+        if wishes(gang) == wishes(before):
+            return []
+        if status.admission_of(workload):
+            message = "queue, pool and priority can change only while the job waits; hold it first"
+            raise _invalid(job, "metadata.labels", message)
+        self._check_queue(user, gang)
+        if hopeless := self._feasibility.check(lined_up(self._store, workload, gang)):
+            raise _invalid(job, "metadata.labels", hopeless)
+        return pool_notes(self._store, gang)
+
+    def _check_pool(self, pool: Json) -> None:
+        pools.check(self._store, pool)
+
+    def _provide_pools(self) -> None:
+        """A pool's queues are made a moment after it, which is too late for a job that is applied with it."""
+
+        def facts() -> list[list[Json]]:
+            return [self._store.all(kind) for kind in (RESOURCE_POOL, NAMESPACE, CLUSTER_QUEUE)]
+
+        if self._store.all(RESOURCE_POOL) and facts() != self._provided_for:
+            for kind, old, new in writes(self._store):
+                if new:
+                    self._provide(kind, old, new)
+            self._provided_for = facts()
+
+    def _provide(self, kind: Kind, old: Json | None, new: Json) -> None:
+        (self._store.replace if old else self._store.insert)(kind, new)
 
     def _check_queue(self, user: User, gang: Gang) -> None:
         job, store = gang.job, self._store
-        if teams.lacks_default_queue(store, gang.queue, namespace_of(job)):
-            store.insert(LOCAL_QUEUE, teams.local_queue(gang.queue, namespace_of(job)))
-        fix = f"make it with `trainshed queue create {gang.queue} --gpus N`"
-        local = find(store, job, _QUEUE_FIELD, LOCAL_QUEUE, gang.queue, fix)
+        self._provide_pools()
+        queue = destination(store, gang).queue
+        if teams.lacks_default_queue(store, queue, namespace_of(job)):
+            store.insert(LOCAL_QUEUE, teams.local_queue(queue, namespace_of(job)))
+        fix = f"make it with `trainshed queue create {queue} --gpus N`"
+        local = find(store, job, _QUEUE_FIELD, LOCAL_QUEUE, queue, fix)
         if not store.get(CLUSTER_QUEUE, behind := local["spec"]["clusterQueue"]):
-            message = f'queue "{gang.queue}" leads to ClusterQueue "{behind}", which does not exist; apply that first'
+            message = f'queue "{queue}" leads to ClusterQueue "{behind}", which does not exist; apply that first'
             raise _invalid(job, _QUEUE_FIELD, message)
 
 
@@ -125,12 +164,12 @@ def _with_owner(user: User, new: Json, old: Json | None) -> Json:
     return with_annotations(new, {keys.OWNER: owner})
 
 
-def _check_bookkeeping(new: Json, old: Json) -> None:
+def _check_bookkeeping(new: Json, old: Json, but: tuple[str, ...]) -> None:
     """The controllers and the node trust what they wrote on these objects."""
     for field, read in (("labels", labels_of), ("annotations", annotations_of)):
         before, after = read(old), read(new)
         for key in sorted(before.keys() | after.keys()):
-            if key.startswith("trainshed.dev/") and key != keys.OWNER and before.get(key) != after.get(key):
+            if key.startswith("trainshed.dev/") and key not in (keys.OWNER, *but) and before.get(key) != after.get(key):
                 raise _invalid(new, f"metadata.{field}[{key}]", "is the server's to write; leave it as it is")
 
 

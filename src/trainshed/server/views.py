@@ -35,8 +35,10 @@ from trainshed.api.record import Attempt, Record, State, record_of
 from trainshed.cluster.interface import Cluster
 from trainshed.controllers import teams
 from trainshed.controllers.workloads import workload_of
+from trainshed.scheduler.specs import WHOLE_NODE
 from trainshed.translate import status
 from trainshed.translate.setup import UNREADABLE
+from trainshed.translate.nodes import out_of_use
 
 
 def find_job(cluster: Cluster, namespace: str, name: str) -> Json:
@@ -70,6 +72,7 @@ def job_row(job: Json, workload: Json | None, now: float) -> Json:
         "kind": job["kind"],
         "owner": annotations_of(job).get(keys.OWNER),
         "queue": workload["spec"].get("queueName") or labels_of(job).get(keys.QUEUE_NAME, teams.DEFAULT_QUEUE),
+        "pool": annotations_of(workload).get(keys.POOL),
         "priority": dig(workload, "spec", "priorityClassRef", "name", default="normal"),
         "state": record.state,
         "pods": sum(counts.values()),
@@ -205,11 +208,11 @@ def _node(node: Json, its_pods: list[Json]) -> Json:
         name: quantity.parse(amount, name) for name, amount in dig(node, "status", "allocatable", default={}).items()
     }
     holders = {device: labels_of(pod).get(keys.JOB_NAME) for pod in its_pods for device in pods.devices_of(pod)}
-    unavailable = json.loads(annotations_of(node).get(keys.UNAVAILABLE_DEVICES, "{}"))
-    usable = true_condition(node, "Ready") and not dig(node, "spec", "unschedulable")
+    unavailable = json.loads(annotations_of(node).get(keys.UNAVAILABLE_DEVICES, "{}")) | out_of_use(node)
+    closure = unavailable.get(WHOLE_NODE, "draining" if dig(node, "spec", "unschedulable") else "ready")
     return {
         "name": name_of(node),
-        "state": "Ready" if usable else "Disabled" if true_condition(node, "Ready") else "NotReady",
+        "state": closure.title() if true_condition(node, "Ready") else "NotReady",
         "gpus": has.get(keys.GPU, 0),
         "used_gpus": used[keys.GPU],
         "cpus": has.get("cpu", 0) / 1000,

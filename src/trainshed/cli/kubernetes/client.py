@@ -31,8 +31,8 @@ from trainshed.cluster.kubernetes import credentials
 from trainshed.controllers import teams
 from trainshed.controllers.admission import AdmissionController
 from trainshed.controllers.events import Recorder
-from trainshed.server import views
-from trainshed.server.desk import Batch, Desk, Refused, placed
+from trainshed.server import pools, views
+from trainshed.server.desk import Batch, Desk, Move, Refused, placed
 from trainshed.server.identity import User
 from trainshed.server.registry import Registry
 from trainshed.translate import explanation
@@ -41,8 +41,10 @@ T = TypeVar("T")
 
 _ASK = "an administrator can bind the ClusterRole trainshed-observer to you"
 _SCHEDULER_READS = (*REFERENCES, WORKLOAD, POD)
+_BESIDE_POOLS = (kinds.RESOURCE_FLAVOR, kinds.CLUSTER_QUEUE, kinds.LOCAL_QUEUE, kinds.WORKLOAD_PRIORITY_CLASS)
 _LISTINGS: dict[str, tuple[Callable[[Rehearsal], list[Json]], tuple[Kind, ...]]] = {
     "queues": (views.queues, (kinds.CLUSTER_QUEUE, kinds.LOCAL_QUEUE, WORKLOAD)),
+    "pools": (pools.listing, (kinds.RESOURCE_POOL, *_BESIDE_POOLS, kinds.NODE, WORKLOAD)),
     "nodes": (views.nodes, (kinds.NODE, POD)),
     "runtimes": (views.runtimes, RUNTIMES),
 }
@@ -127,8 +129,24 @@ class KubernetesClient:
             self._wait(writes.suspend(self._session, job, verb == "hold"))
         return views.job_detail(seen, job, time.time())
 
+    def move(self, name: str, to: dict[str, str | None]) -> list[str]:
+        seen, job = self._find(name, REFERENCES, here=(WORKLOAD,))
+        self._require(seen, WORKLOAD)
+        seen.normalize(Key.of(BY_NAME[job["kind"]], job))
+        with _refusing():
+            warnings = _desk(seen).move(_ANYONE, views.find_job(seen, self.namespace, name), Move(**to))
+        self._wait(writes.perform(self._session, seen.steps))
+        return warnings
+
+    def node(self, verb: str, name: str, gpu: str | None) -> None:
+        seen = self._wait(self._session.read([kinds.NODE]))
+        self._require(seen, kinds.NODE)
+        with _refusing():
+            _desk(seen).set_node(_ANYONE, name, verb, gpu)
+        self._wait(writes.perform(self._session, seen.steps))
+
     def queue(self, verb: str, name: str, gpus: int | None = None) -> None:
-        needed = (kinds.CLUSTER_QUEUE, kinds.LOCAL_QUEUE, kinds.NAMESPACE, kinds.NODE)
+        needed = (kinds.CLUSTER_QUEUE, kinds.LOCAL_QUEUE, kinds.NAMESPACE, kinds.NODE, kinds.RESOURCE_POOL)
         seen = self._wait(self._session.read((*needed, WORKLOAD) if verb == "delete" else needed))
         self._require(seen, *sorted(seen.hidden | seen.partial, key=kinds.KINDS.index), wholly=True)
         desk = _desk(seen)

@@ -8,7 +8,7 @@ from trainshed.api.kinds import BATCH_JOB, JOB_KINDS, Kind
 from trainshed.api.objects import Json, dig, labels_of, namespace_of, with_metadata
 from trainshed.cli.kubernetes.rehearsal import Rehearsal
 from trainshed.controllers import teams
-from trainshed.controllers.workloads import find_runtime, new_workload
+from trainshed.controllers.workloads import Destination, destination, find_runtime, handoff_for, new_workload, pool_notes
 from trainshed.jobs import Gang, handoff
 from trainshed.server.identity import User
 from trainshed.server.policy import ServerPolicy, _invalid, _size_field
@@ -32,9 +32,16 @@ class ClusterPolicy(ServerPolicy):
     def admit(self, user: User, kind: Kind, new: Json, old: Json | None) -> tuple[Json, list[str]]:
         """Only a new job is given an owner, and only about a job is there anything to note."""
         owned, notes = super().admit(user, kind, new, old)
-        if kind not in JOB_KINDS or old:
+        if kind not in JOB_KINDS:
             return new, []
-        return (_queued(owned) if kind is BATCH_JOB else owned), notes
+        if old:
+            return new, notes
+        return (_queued(owned, self._queue_for(owned)) if kind is BATCH_JOB else owned), notes
+
+    def _queue_for(self, job: Json) -> str:
+        if self._hidden.intersection(REFERENCES):
+            return labels_of(job).get(keys.POOL, teams.DEFAULT_QUEUE)
+        return destination(self._store, jobs.describe(with_metadata(job, uid="new"), None)).queue
 
     def _check_new_job(self, user: User, job: Json) -> list[str]:
         info = self._store.get(kinds.CONFIG_MAP, keys.INFO, keys.SYSTEM_NAMESPACE) or {}
@@ -47,9 +54,11 @@ class ClusterPolicy(ServerPolicy):
         gang = jobs.describe(with_metadata(job, uid="new"), runtime)
         if not hidden:
             self._check_queue(user, gang)
+            notes += pool_notes(self._store, gang)
             if hopeless := self._feasibility.check(new_workload(self._store, gang, runtime)):
                 raise _invalid(job, _size_field(job), hopeless)
-        return [*handoff.notes(gang, None if job["kind"] == BATCH_JOB.name else handoff.choose(gang, runtime)), *notes]
+        target = Destination(gang.queue, None) if hidden else destination(self._store, gang)
+        return [*handoff.notes(gang, handoff_for(self._store, gang, runtime, target)), *notes]
 
     def _check_queue(self, user: User, gang: Gang) -> None:
         """The default queue's LocalQueue is the operator's to make, and most users may not."""
@@ -57,15 +66,24 @@ class ClusterPolicy(ServerPolicy):
             self._rehearsal.load(kinds.LOCAL_QUEUE, [teams.local_queue(gang.queue, namespace)])
         super()._check_queue(user, gang)
 
-    def _check_edited_job(self, job: Json, old: Json) -> list[str]:
-        return [] if self._hidden.intersection(REFERENCES) else super()._check_edited_job(job, old)
+    def _check_edited_job(self, user: User, job: Json, old: Json) -> list[str]:
+        return [] if self._hidden.intersection(REFERENCES) else super()._check_edited_job(user, job, old)
+
+    def _check_pool(self, pool: Json) -> None:
+        """The operator reports what the user cannot see."""
+        if not self._hidden.intersection(SETUP_KINDS):
+            super()._check_pool(pool)
+
+    def _provide(self, kind: Kind, old: Json | None, new: Json) -> None:
+        """Only imagined: these are the operator's to write."""
+        self._rehearsal.load(kind, [new])
 
 
 def may_not_list(some: Collection[Kind]) -> str:
     return f"you may not list {', '.join(sorted(kind.plural for kind in some))}"
 
 
-def _queued(job: Json) -> Json:
+def _queued(job: Json, queue: str) -> Json:
     """Kubernetes itself would start any other Job at once, outside every queue."""
-    labels = {keys.QUEUE_NAME: teams.DEFAULT_QUEUE, **labels_of(job)}
+    labels = {keys.QUEUE_NAME: queue, **labels_of(job)}
     return with_metadata(job, labels=labels) | {"spec": job["spec"] | {"suspend": True}}

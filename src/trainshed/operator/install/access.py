@@ -47,6 +47,8 @@ _GRANTS = (
     _Grant(OPERATOR, f"{_READ} create update patch delete", (kinds.WORKLOAD, kinds.POD, kinds.EVENT)),
     _Grant(OPERATOR, "update patch", (*_QUEUES, *JOB_KINDS, kinds.WORKLOAD), "status"),
     _Grant(OPERATOR, _READ, [kinds.RESOURCE_POOL]),
+    # Those of a pool that is gone, or that a namespace may no longer use.
+    _Grant(OPERATOR, "delete", (kinds.RESOURCE_FLAVOR, kinds.CLUSTER_QUEUE, kinds.LOCAL_QUEUE)),
     _Grant(OPERATOR, "update patch", [kinds.RESOURCE_POOL], "status"),
     _Grant(OPERATOR, "create", _COMPANIONS),
     # To tell a job's own from a namesake's.
