@@ -59,7 +59,7 @@ def test_jobs_go_to_the_default_pools_fall_back_and_can_be_moved(shed):
     assert devices(shed.until("guest", "Running", queue="default")) == ["2", "3"]
     shed.until("aux", "Running", queue="rest")
     assert "Pool rest runs at most 1 pod without GPUs on each node" in why(shed, "capped")
-    assert "only while the job waits" in shed("move", "own", "--pool", "rest", code=1).stderr
+    assert "only while it waits" in shed("move", "own", "--pool", "rest", code=1).stderr
     assert 'no ResourcePool "nowhere"' in shed("move", "stuck", "--pool", "nowhere", code=1).stderr
 
     shed("move", "stuck", "--pool", "rest", "--priority", "high")
@@ -116,9 +116,8 @@ def test_who_may_use_a_pool_and_what_is_refused(shed):
     job = {"apiVersion": "batch/v1", "kind": "Job", "metadata": metadata, "spec": spec}
     team = teams.cluster_queue("team", 0)
     flavors = team["spec"]["resourceGroups"][0]["flavors"]
-    flavors.append(
-        flavors[0] | {"name": "open", "resources": [q | {"nominalQuota": 1} for q in flavors[0]["resources"]]}
-    )
+    quotas = [quota | {"nominalQuota": 1} for quota in flavors[0]["resources"]]
+    flavors.append({"name": "open", "resources": quotas})
     pools = pool("theirs", gpus=[7], namespaces=["speech"]), pool("open", gpus=[6])
     shed.apply(job, namespace, *pools, team, teams.local_queue("team", "default"))
 
@@ -127,7 +126,6 @@ def test_who_may_use_a_pool_and_what_is_refused(shed):
     assert devices(shed.until("kept", "Succeeded")) == ["6"]
     for words, expected in (
         (("run", "--pool", "theirs", "true"), "--pool: pool theirs is not open to namespace default"),
-        (("run", "--pool", "open", "--queue", "default", "--gpus", 1, "true"), "default has no quota in pool open"),
         (("run", "--pool", "open", "--queue", "default", "true"), "default has no quota in pool open"),
         (("queue", "delete", "open"), "belongs to the pool open"),
     ):

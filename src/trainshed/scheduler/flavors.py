@@ -112,7 +112,7 @@ class Demand:
         self.slots.append(Slot(unit, tuple(amounts), options))
 
     def _refusal(self, pod_set: PodSet, flavor: FlavorSpec, group: ResourceGroup) -> FlavorRefusal | None:
-        if self.pool and flavor.name != self.pool and self._may_choose_pool(group):
+        if self.pool and flavor.name != self.pool and group.lists(self.pool):
             return OtherPool(flavor.name, self.pool)
         wish = pod_set.topology
         if wish and flavor.topology:
@@ -129,11 +129,6 @@ class Demand:
         return (
             None if not flavor.node_labels or compatible(pod_set, flavor.node_labels) else LabelsConflict(flavor.name)
         )
-
-    def _may_choose_pool(self, group: ResourceGroup) -> bool:
-        """Whether it is this group's flavor that has to be the pool's."""
-        listing = [g for g in self.queue.spec.groups if any(quotas.flavor == self.pool for quotas in g.flavors)]
-        return not listing or group in listing
 
     @property
     def choices(self) -> int:

@@ -221,6 +221,13 @@ class NamespaceNotSelected(Struct, frozen=True, tag=True):
     cluster_queue: str
 
 
+class PoolNotListed(Struct, frozen=True, tag=True):
+    """It is kept to a pool whose flavor its ClusterQueue does not list."""
+
+    pool: str
+    cluster_queue: str
+
+
 class Inactive(Struct, frozen=True, tag=True):
     """It is deactivated, being deleted or out of time."""
 
@@ -242,6 +249,7 @@ Reason = (
     | QueueInactive
     | LocalQueueMissing
     | NamespaceNotSelected
+    | PoolNotListed
     | Inactive
     | NotBefore
 )

@@ -15,6 +15,7 @@ from trainshed.scheduler.reasons import (
     LocalQueueMissing,
     NamespaceNotSelected,
     NotBefore,
+    PoolNotListed,
     QueueInactive,
     Wait,
 )
@@ -22,7 +23,7 @@ from trainshed.scheduler.specs import PODS, Place, PodSetAssignment, StopPolicy,
 from trainshed.scheduler.state import State
 from trainshed.scheduler.workloads import Phase, Workload
 
-Bar = Inactive | LocalQueueMissing | QueueInactive | NamespaceNotSelected | NotBefore
+Bar = Inactive | LocalQueueMissing | QueueInactive | NamespaceNotSelected | PoolNotListed | NotBefore
 """What keeps a workload out of line."""
 
 
@@ -90,6 +91,8 @@ def bar(state: State, workload: Workload) -> Bar | None:
     selector = queue.spec.namespace_selector
     if selector is None or (selector and not selects(selector, state.hierarchy.namespaces.get(spec.namespace, {}))):
         return NamespaceNotSelected(spec.namespace, queue.name)
+    if spec.pool and not any(group.lists(spec.pool) for group in queue.spec.groups):
+        return PoolNotListed(spec.pool, queue.name)
     return NotBefore(spec.not_before) if spec.not_before > state.now else None
 
 

@@ -121,6 +121,9 @@ class ResourceGroup(Struct, frozen=True):
     resources: tuple[str, ...]
     flavors: tuple[FlavorQuotas, ...]
 
+    def lists(self, flavor: str) -> bool:
+        return any(quotas.flavor == flavor for quotas in self.flavors)
+
 
 class CohortSpec(Struct, frozen=True):
     name: str

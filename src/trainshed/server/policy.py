@@ -119,7 +119,7 @@ class ServerPolicy:
         if wishes(gang) == wishes(before):
             return []
         if status.admission_of(workload):
-            message = "queue, pool and priority can change only while the job waits; hold it first"
+            message = "queue, pool and priority can change only while the job waits"
             raise _invalid(job, "metadata.labels", message)
         self._check_queue(user, gang)
         if hopeless := self._feasibility.check(lined_up(self._store, workload, gang)):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from enum import StrEnum
+from itertools import chain
 
 from msgspec.structs import replace
 
@@ -13,6 +14,7 @@ from trainshed.api.objects import Json, name_of, namespace_of, with_metadata
 from trainshed.scheduler import events
 from trainshed.scheduler.events import Event
 from trainshed.scheduler.specs import ClusterQueueSpec, CohortSpec, NodeSpec, Settings
+from trainshed.translate import pools
 from trainshed.translate.settings import settings
 from trainshed.translate.setup import SETUP_KINDS, Setup
 
@@ -42,7 +44,8 @@ class Site:
         self._configuration = configuration.Configuration()
         self._objects: dict[tuple[Kind, str, str], Json] = {}
         self._events: list[Event] = []
-        for manifest in manifests:
+        # Pools go first, so that each node is described once, with its pool.
+        for manifest in chain(sorted(manifests, key=_is_no_pool), self._made_for_pools()):
             try:
                 self._add(manifest)
             except ApiError as error:
@@ -78,6 +81,14 @@ class Site:
         quotas = (flavor.resources for account in accounts for group in account.groups for flavor in group.flavors)
         return sum(quota[keys.GPU].nominal for quota in quotas if keys.GPU in quota)
 
+    def _made_for_pools(self) -> Iterator[Manifest]:
+        """What a server would add to the manifests that have been read by now."""
+        known = pools.readable(obj for key, obj in self._objects.items() if key[0] is kinds.RESOURCE_POOL)
+        made = pools.objects(known, [obj for key, obj in self._objects.items() if key[0] is kinds.NODE])
+        made += [pools.local_queue(p, n) for p in known.values() for n in p["spec"].get("namespaces", ["default"])]
+        for document in made:
+            yield Manifest(document, f"pool {name_of(document)}")
+
     def _add(self, manifest: Manifest) -> None:
         document, source = manifest
         if document.get("kind") == "Configuration":
@@ -109,6 +120,10 @@ class Site:
         self._events += self.setup.update(*key, obj)
         if fault := self.setup.faults.get(key):
             raise SiteError(f"{source}: {kind.name} {key[2]}: {fault}")
+
+
+def _is_no_pool(manifest: Manifest) -> bool:
+    return manifest.document.get("kind") != kinds.RESOURCE_POOL.name
 
 
 def _named(name: str) -> Json:

@@ -107,6 +107,11 @@ class Speaker:
                     f"Queue {queue} does not take jobs from namespace {namespace}.",
                     fix="Widen the ClusterQueue's namespaceSelector: {} selects every namespace, and no selector none.",
                 )
+            case reasons.PoolNotListed(pool, queue):
+                return Account(
+                    f"Queue {queue} has no quota in pool {pool}.",
+                    fix=f"Name only one of the two, or add the flavor {pool} to the ClusterQueue.",
+                )
             case reasons.Inactive(out_of_time):
                 return self._inactive(out_of_time)
             case reasons.NotBefore(at):
@@ -118,11 +123,6 @@ class Speaker:
         shortfalls = [r for r in reason.refusals if isinstance(r, QuotaShortfall)]
         # That it is kept out of other pools is what its owner asked for.
         wanted = [r for r in reason.refusals if not isinstance(r, reasons.OtherPool)]
-        if reason.refusals and not wanted:
-            return Account(
-                f"Queue {self.queue} has no quota in pool {self.spec.pool}.",
-                fix=f"Name only one of the two, or add the flavor {self.spec.pool} to the ClusterQueue.",
-            )
         unsuited = tuple(self._unsuited(r) for r in wanted if not isinstance(r, QuotaShortfall))
         too_large = [s for s in shortfalls if s.need > s.ceiling]
         ruled_out = {s.cell.flavor for s in too_large}

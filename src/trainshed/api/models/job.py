@@ -9,7 +9,7 @@ from trainshed.api.changes import frozen
 from trainshed.api.errors import Cause
 from trainshed.api.model import Faults, checked
 from trainshed.api.models.extensions import JOB_LABELS
-from trainshed.api.objects import Json, annotations_of, dig, labels_of
+from trainshed.api.objects import Json, annotations_of, dig, labels_of, true_condition
 
 MOST_PODS = 100_000
 """Kubernetes' own limit for an indexed Job."""
@@ -46,7 +46,8 @@ def is_suspended(job: Json) -> bool:
 
 
 def metadata_edit_faults(new: Json, old: Json) -> Faults:
-    for key in () if _is_at_rest(old) else JOB_LABELS:
+    waits = true_condition(old, "Suspended") and not has_active_pods(old)
+    for key in () if _is_at_rest(old) else (keys.MAX_EXEC_TIME,) if waits else JOB_LABELS:
         if labels_of(new).get(key) != labels_of(old).get(key):
             yield Cause(f"metadata.labels[{key}]", f"is immutable {UNLESS_SUSPENDED}")
     for key in (keys.NUM_PROC_PER_NODE, keys.MPI_VERSION):
