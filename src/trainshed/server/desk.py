@@ -162,9 +162,7 @@ class Desk:
         """Returns warnings."""
         self._check_order(user, job)
         if status.admission_of(workload_of(self._store, job) or {}):
-            raise Conflict(
-                f"a job can be moved only while it waits; stop it first with `trainshed hold {name_of(job)}`"
-            )
+            raise Conflict(f"a job can be moved only while it waits; stop it with `trainshed hold {name_of(job)}`")
         wanted = {} if move.priority is None else {keys.PRIORITY_CLASS: move.priority}
         labels: dict[str, str | None] = {**labels_of(job), **wanted}
         if (move.pool, move.queue) != (None, None):
