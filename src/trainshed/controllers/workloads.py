@@ -9,9 +9,9 @@ from trainshed.api import keys, pods
 from trainshed.api.errors import Cause, Invalid
 from trainshed.api.kinds import (
     BATCH_JOB,
-    RESOURCE_FLAVOR,
     LOCAL_QUEUE,
     PRIORITY_CLASS,
+    RESOURCE_FLAVOR,
     RESOURCE_POOL,
     WORKLOAD,
     WORKLOAD_PRIORITY_CLASS,

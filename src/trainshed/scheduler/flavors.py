@@ -87,8 +87,8 @@ class Demand:
                     self.uncovered = self.uncovered or UncoveredResource(pod_set.name, resource)
             self.totals.append(totals | {PODS: count} if PODS in covered else totals)
             units.setdefault((pod_set.topology and pod_set.topology.group) or index, []).append(index)
-        # A gang stays in one pool.
-        for unit in [list(range(len(counts)))] if queue.spec.policy or (queue.pooled and spec.placed) else units.values():
+        in_one_pool = queue.spec.policy or (queue.pooled and spec.placed)
+        for unit in [list(range(len(counts)))] if in_one_pool else units.values():
             for group in groups:
                 self._add_slot(tuple(unit), group)
         self.usable = [[option.usage for option in slot.options if not option.refusal] for slot in self.slots]

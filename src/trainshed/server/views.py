@@ -37,8 +37,8 @@ from trainshed.controllers import teams
 from trainshed.controllers.workloads import workload_of
 from trainshed.scheduler.specs import WHOLE_NODE
 from trainshed.translate import status
-from trainshed.translate.setup import UNREADABLE
 from trainshed.translate.nodes import out_of_use
+from trainshed.translate.setup import UNREADABLE
 
 
 def find_job(cluster: Cluster, namespace: str, name: str) -> Json:

@@ -8,7 +8,14 @@ from trainshed.api.kinds import BATCH_JOB, JOB_KINDS, Kind
 from trainshed.api.objects import Json, dig, labels_of, namespace_of, with_metadata
 from trainshed.cli.kubernetes.rehearsal import Rehearsal
 from trainshed.controllers import teams
-from trainshed.controllers.workloads import Destination, destination, find_runtime, handoff_for, new_workload, pool_notes
+from trainshed.controllers.workloads import (
+    Destination,
+    destination,
+    find_runtime,
+    handoff_for,
+    new_workload,
+    pool_notes,
+)
 from trainshed.jobs import Gang, handoff
 from trainshed.server.identity import User
 from trainshed.server.policy import ServerPolicy, _invalid, _size_field
