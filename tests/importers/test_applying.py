@@ -66,3 +66,22 @@ def test_a_namespace_gets_its_own_queue_under_yunikorns_tag_rule(shed):
     path = "/apis/kueue.x-k8s.io/v1beta2/namespaces/development/localqueues/default"
     with shed.api() as api:
         assert api.get(path).json()["spec"]["clusterQueue"] == "root.development"
+
+
+def test_determineds_pools_divide_one_machine_and_give_jobs_their_defaults(shed):
+    config = yaml.safe_load(corpus_text("determined/own-new-0.14-round-robin.yaml"))
+    config["task_container_defaults"] = {"environment_variables": ["SITE=$(lab)", "HF_TOKEN=hunter2"]}
+    shed.apply(run("determined", config, "--gpus", 6, "--gpus", "tools=2").text)
+    script = ("--", "sh", "-c", "echo $CUDA_VISIBLE_DEVICES $SITE $HF_TOKEN")
+
+    assert "0,1,2,3,4,5 $(lab) hunter2" in shed("run", "--gpus", 6, *script).stdout
+    assert "6,7 $(lab) hunter2" in shed("run", "--pool", "tools", "--gpus", 2, *script).stdout
+
+
+def test_determineds_default_pool_takes_the_place_of_the_built_in_queue(shed):
+    shed.apply(run("determined", corpus_text("determined/priority.devcluster.yaml")).text)
+
+    shed.submit("whole", "true", "--gpus", 8)
+
+    shed.until("whole", "Succeeded", queue="default")
+    assert [pool["name"] for pool in shed.json("pools")] == ["default"]
