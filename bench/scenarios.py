@@ -6,11 +6,15 @@ back the admission of one that is evicted.
 """
 
 import asyncio
+import csv
 import ssl
 import statistics
+import subprocess
+import tempfile
 import time
 from base64 import b64decode
 from collections import defaultdict
+from pathlib import Path
 from typing import NamedTuple
 
 import aiohttp
@@ -58,6 +62,11 @@ class Result(NamedTuple):
     evictions: int
 
 
+def _result(seconds, waits, evictions):
+    means = {name: statistics.mean(some) for name, some in waits.items()}
+    return Result(sum(map(len, waits.values())), seconds, means, evictions)
+
+
 def _object(kind, name, namespace=None, **spec):
     metadata = {"name": name} | ({"namespace": namespace} if namespace else {})
     return {"apiVersion": "kueue.x-k8s.io/v1beta2", "kind": kind, "metadata": metadata, "spec": spec}
@@ -67,7 +76,7 @@ class Driver:
     def __init__(self, session, scenario):
         self.session, self.scenario = session, scenario
         self.queues = [(f"cq-{c}-{q}", f"cohort-{c}") for c in range(scenario.cohorts) for q in range(scenario.queues)]
-        self.left = self.total = len(self.queues) * sum(size.count for size in scenario.sizes)
+        self.left = len(self.queues) * sum(size.count for size in scenario.sizes)
         self.latest, self.created, self.waits, self.timers = {}, {}, defaultdict(list), {}
         self.writes, self.done, self.evictions = asyncio.PriorityQueue(), asyncio.Event(), 0
 
@@ -102,7 +111,7 @@ class Driver:
             taken = time.monotonic() - begin
             for task in tasks:
                 task.cancel()
-        return Result(self.total, taken, {name: statistics.mean(w) for name, w in self.waits.items()}, self.evictions)
+        return _result(taken, self.waits, self.evictions)
 
     def later(self, *write):
         self.writes.put_nowait((time.monotonic(), id(write), write))
@@ -171,3 +180,32 @@ def drive(kubeconfig, scenario):
             return await Driver(session, scenario).run()
 
     return asyncio.run(run())
+
+
+def run_kueue_runner(runner, tree, generator, kubeconfig):
+    """Kueue's own runner, which has to start inside its source tree. The time leaves out its clearing up."""
+    runner, generator, kubeconfig = (Path(path).resolve() for path in (runner, generator, kubeconfig))
+    with tempfile.TemporaryDirectory() as out:
+        options = {"kubeconfig": kubeconfig, "generatorConfig": generator, "o": out, "qps": 1000, "burst": 2000}
+        begin = time.time()
+        words = [runner, "--timeout=1h", *(f"--{name}={value}" for name, value in options.items())]
+        ran = subprocess.run(words, cwd=tree, capture_output=True, text=True, check=False)
+        assert ran.returncode == 0, ran.stderr[-4000:]
+        taken = Path(out, "summary.yaml").stat().st_mtime - begin
+        rows = list(csv.DictReader(Path(out, "wlStates.csv").read_text().splitlines()))
+    # It stops as soon as no queue reports a workload, whether or not that is so.
+    finished, planned = sum(int(row["ms to finish"]) > 0 for row in rows), _planned(generator)
+    assert finished == planned, f"the runner saw {finished} of its {planned} workloads finish"
+    waits = defaultdict(list)
+    for row in rows:
+        waits[row["class name"]].append(int(row["ms to admitted"]) / 1000)
+    return _result(taken, waits, sum(int(row["num evictions"]) for row in rows))
+
+
+def _planned(generator):
+    return sum(
+        cohorts["count"] * queues["count"] * workloads["count"] * len(workloads["workloads"])
+        for cohorts in yaml.safe_load(generator.read_text())["cohorts"]
+        for queues in cohorts["queuesSets"]
+        for workloads in queues["workloadsSets"]
+    )

@@ -303,3 +303,18 @@ def test_repeated_and_late_events_change_nothing():
     assert cluster.scheduler.admission("job") == second == structs.replace(first, attempt=1)
     cluster.submit("urgent", "team", 8, priority=1)
     assert [eviction.cause.rule for eviction in cluster.evictions] == [Rule.IN_QUEUE]
+
+
+def test_s9_a_job_is_not_lost_among_many_that_nearly_fit():
+    cluster = Cluster()
+    cluster.nodes(2, cpus=30)
+    cluster.queue("team", 100, preemption=PEACEFUL)
+    cluster.submit("stays", "team", pods(0, cpus=13))
+    cluster.submit("leaves", "team", pods(2, cpus=17))
+    for number in range(70):
+        cluster.submit(f"large-{number}", "team", specs.PodSet("main", 1, {GPU: 1, "cpu": 17_001 + number}))
+    cluster.submit("fits", "team", pods(1, cpus=17))
+
+    cluster.finish("leaves")
+
+    assert cluster.running == {"stays", "fits"}

@@ -9,7 +9,7 @@ import pytest
 
 from tests.scheduler.builders import GPU, PLENTY, Cluster, node, pods
 from trainshed.scheduler import events, specs
-from trainshed.scheduler.effects import Evict, Preempted, Rule
+from trainshed.scheduler.effects import Evict, Preempted, Rule, Waiting
 from trainshed.scheduler.reasons import Wait
 from trainshed.scheduler.specs import Preempt
 
@@ -18,9 +18,10 @@ RACK = "rack"
 
 
 class Chaos:
-    def __init__(self, seed):
+    def __init__(self, seed, crowd=None):
         self.random = r = random.Random(seed)
-        self.cluster = Cluster(fair_sharing=seed % 3 == 0, fit=r.choice(list(specs.Fit)), crowd=r.choice([0, 64, 64]))
+        crowd = r.choice([0, 2, 64]) if crowd is None else crowd
+        self.cluster = Cluster(fair_sharing=seed % 3 == 0, fit=r.choice(list(specs.Fit)), crowd=crowd)
         self.world = self.cluster.world
         self.flavors = ["old", "new"][: r.randint(1, 2)]
         self.racks = r.random() < 0.3
@@ -125,7 +126,12 @@ class Chaos:
         return self.random.choice([*sorted(names), "nobody"][: max(1, len(names))])
 
     def finish(self):
-        self.cluster.finish(self.any_of(self.maybe(0.7, self.world.admissions, self.world.workloads)))
+        name = self.any_of(self.maybe(0.7, self.world.admissions, self.world.workloads))
+        held, seen = self.world.admissions.get(name), len(self.cluster.effects)
+        calm = not self.world.evicting
+        self.cluster.finish(name)
+        if held and calm and all(isinstance(effect, Waiting) for effect in self.cluster.effects[seen:]):
+            check_nobody_could_preempt(self.world, self.cluster.scheduler, held.cluster_queue)
 
     def stop(self):
         self.cluster.stop(self.any_of(self.maybe(0.9, self.world.evicting, self.world.workloads)))
@@ -161,6 +167,16 @@ class Chaos:
         alone = len({e.cause.preemptor for e in preemptions}) == 1 and not promised and action != self.restart
         if alone and [e for e in self.cluster.effects[seen:] if hasattr(e, "uid")][-1] == preemptions[-1]:
             check_victims(world, scheduler, preemptions)
+
+
+def check_nobody_could_preempt(world, scheduler, released):
+    """A release gives all of its tree's workloads another look for victims, so one that led to nothing left none."""
+    roots = {name: world.ancestry(queue)[-1].name for name, queue in world.queues.items()}
+    strict = {roots[name] for name, queue in world.queues.items() if queue.strategy is specs.Strategy.STRICT_FIFO}
+    for uid, spec in world.workloads.items():
+        if uid not in world.admissions and roots.get(spec.queue, "") == roots.get(released) not in strict:
+            outlook = scheduler.preview(spec)
+            assert not outlook.admission or world.reported[uid] is Wait.INACTIVE, f"{uid} could preempt: {outlook}"
 
 
 def check_victims(world, scheduler, preemptions):
@@ -229,6 +245,17 @@ def test_invariants_hold_after_every_event(seed):
     for _ in range(20):
         chaos.cluster.stop(*sorted(chaos.world.evicting))
     assert not chaos.world.evicting, "evictions do not end"
+
+
+@pytest.mark.parametrize("seed", range(SEEDS // 6))
+def test_s9_nothing_that_could_start_is_left_waiting_in_a_crowd(seed):
+    chaos = Chaos(seed, crowd=2)
+    for _ in range(60):
+        chaos.submit()
+    for _ in range(40):
+        chaos.cluster.stop(*sorted(chaos.world.evicting))
+        chaos.finish()
+        chaos.world.check_reasons(chaos.cluster.scheduler)
 
 
 def test_the_same_events_give_the_same_effects():

@@ -158,7 +158,7 @@ def _shortfall(state: State, queue: ClusterQueue, cell: Cell, need: int) -> Quot
     """Its holders are the queue's own workloads and those of borrowers: the others use only what is theirs."""
     queue.tree.index_borrowers()
     limited = _at_limit(queue, cell, need)
-    borrowers = [] if limited else [q for q in queue.tree.borrowers() if q is not queue and q.over([cell])]
+    borrowers = [] if limited else [q for q in queue.tree.shares if q is not queue and q.over([cell])]
     workloads = dict.fromkeys(w for q in [queue, *borrowers] for w in q.holders) | queue.tree.evicting
     holders = _holders(state, ((w, w.usage[cell]) for w in workloads if cell in w.usage))
     used = max(book.get(cell, 0) for book in queue.books)

@@ -1,12 +1,13 @@
 """Preemption under fair sharing: the highest share gives way first."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Container, Iterator, Sequence
 from itertools import filterfalse
 
 from trainshed.scheduler.effects import Rule
 from trainshed.scheduler.preemptor import Pass, Preemptor, allows, reach
 from trainshed.scheduler.queues import ClusterQueue
-from trainshed.scheduler.quota import Account, Share, Usage
+from trainshed.scheduler.quota import NO_SHARE, Account, Share, Usage
 from trainshed.scheduler.specs import FairStrategy, Preempt
 from trainshed.scheduler.workloads import Phase, Workload
 
@@ -27,6 +28,11 @@ def share_with(account: Account, queue: ClusterQueue, usage: Usage, sign: int = 
     return share
 
 
+def least_share(queue: ClusterQueue, usage: Usage, freed: Usage) -> Share:
+    """A preemptor's queue's, if all of its victims in that queue went."""
+    return share_with(queue, queue, {cell: usage.get(cell, 0) - freed.get(cell, 0) for cell in {**freed, **usage}})
+
+
 def _passes(strategy: FairStrategy, preemptor: Share, before: Share, after: Share) -> bool:
     return preemptor <= after if strategy is FairStrategy.FINAL_SHARE else preemptor < before
 
@@ -40,8 +46,7 @@ class FairPass:
         """Within its own quota, it takes from borrowers whatever the shares."""
         self.targets = [queue]
         if queue.spec.preemption.reclaim is not Preempt.NEVER:
-            self.targets += [q for q in queue.tree.borrowers() if q is not queue and q.over(preemptor.cells)]
-        self.promised = preemptor.promised()
+            self.targets += [q for q in self._borrowers() if q is not queue and q.over(preemptor.cells)]
         self._shares: dict[Account, Share] = {}
 
     def fits(self) -> bool:
@@ -57,14 +62,16 @@ class FairPass:
         return self._shares[account]
 
     def _of(self, queue: ClusterQueue) -> Iterator[Workload]:
-        yield from (victim for victim in self.promised if victim.queue is queue)
+        if queue.promised:
+            yield from self.preemptor.promised(queue)
         yield from self.preemptor.running_in(queue)
 
     def candidates(self) -> Iterator[Workload]:
         def from_the_top(queue: ClusterQueue) -> tuple[list[Share], bool]:
             return [self._remembered_share(account) for account in reversed(queue.path)], queue is not self.queue
 
-        for queue in sorted(self._reachable(), key=from_the_top, reverse=True):
+        self._shares.clear()
+        for queue in sorted(self.targets, key=from_the_top, reverse=True):
             yield from self._of(queue)
 
     def rule(self, victim: Workload) -> Rule | None:
@@ -92,7 +99,8 @@ class FairPass:
         return Rule.FAIR_SHARING if any(_passes(s, ours, before, after) for s in strategies) else None
 
     def victims(self, gone: Container[Workload]) -> Iterator[tuple[Workload, Rule]]:
-        rest = {queue: filterfalse(gone.__contains__, self._of(queue)) for queue in self._reachable()}
+        self._shares.clear()
+        rest = {queue: filterfalse(gone.__contains__, self._of(queue)) for queue in self.targets}
         firsts: Firsts = {queue: next(others, None) for queue, others in rest.items()}
         refused: Firsts = {}
         while target := self._target(firsts):
@@ -110,15 +118,12 @@ class FairPass:
                 yield victim, rule
                 self._forget(target)
 
-    def _reachable(self) -> list[ClusterQueue]:
-        """Leave out the queues whose share is too low already, if no victim can lower the preemptor's."""
-        self._shares.clear()
-        if self.reclaims or any(other.parent is not self.queue.path[-1] for other in self.targets):
-            return self.targets
-        queue, usage = self.queue, self.preemptor.usage
-        own = {cell: self.preemptor.own_victims(cell) for cell in queue.used}
-        lowest = share_with(queue, queue, {cell: usage.get(cell, 0) - own.get(cell, 0) for cell in {**own, **usage}})
-        return [other for other in self.targets if other is queue or self._remembered_share(other) >= lowest]
+    def _borrowers(self) -> list[ClusterQueue]:
+        """Leave out the queues whose share is too low already, if none of their victims can lower the preemptor's."""
+        queue, tree, lowest = self.queue, self.queue.tree, NO_SHARE
+        if not self.reclaims and tree.root.height == 1:
+            lowest = least_share(queue, self.preemptor.usage, {c: self.preemptor.own_victims(c) for c in queue.used})
+        return [other for _, _, other in tree.by_share[bisect_left(tree.by_share, (lowest,)) :]]
 
     def _forget(self, queue: ClusterQueue) -> None:
         for account in queue.path:

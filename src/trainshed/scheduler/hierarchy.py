@@ -116,4 +116,3 @@ class Hierarchy:
             queue.inactive = QueueInactive(queue.name, False, Inactivity.STOPPED)
         queue.all_topology = bool(topologies) and all(topologies)
         queue.pooled = any(catalog.flavors[name].pool for name in names if name in catalog.flavors)
-        queue.kin = repr((spec.cohort, names, spec.preemption, spec.fungibility))

@@ -28,7 +28,6 @@ class Shape:
         "behind",
         "demand",
         "key",
-        "kind",
         "lacks",
         "listed",
         "members",
@@ -45,10 +44,8 @@ class Shape:
     rank: Rank
     """That of its first member."""
 
-    def __init__(self, key: Hashable, pods: bytes, queue: ClusterQueue, demand: Demand) -> None:
+    def __init__(self, key: Hashable, queue: ClusterQueue, demand: Demand) -> None:
         self.key = key
-        self.kind = pods + queue.kin.encode()
-        """Equal for equal pod sets in like queues."""
         self.queue = queue
         self.demand = demand
         self.members: list[Workload] = []

@@ -1,142 +1,235 @@
-"""Cheap conditions that must hold before a set-aside shape is worth trying again."""
+"""Cheap conditions for trying a set-aside shape again. One that could start or preempt meets one of its needs.
 
-from collections.abc import Iterable
+A need holds for as long as the `Standing` of the shape's own queue stays as it is.
+"""
+
+from collections.abc import Iterator
+from itertools import product
 from typing import NamedTuple
 
+from msgspec import Struct
+
+from trainshed.scheduler.fair import least_share
+from trainshed.scheduler.flavors import Demand
 from trainshed.scheduler.lines import Shape
-from trainshed.scheduler.nodes import Node, Request, add, room
+from trainshed.scheduler.nodes import Constraints, Node, Nodes, Request, add, room
+from trainshed.scheduler.placement import Ask, Vacancy
+from trainshed.scheduler.pools import request_in
 from trainshed.scheduler.preemptor import borrowing_reach, reach
 from trainshed.scheduler.queues import NOBODY, ClusterQueue, Tree
-from trainshed.scheduler.quota import PRESENT, Share
+from trainshed.scheduler.quota import NO_SHARE, PRESENT, Account, Share, Usage
 from trainshed.scheduler.reasons import Wait
-from trainshed.scheduler.specs import Cell, Settings
+from trainshed.scheduler.specs import Cell, Fit, Settings, TopologyRequest
 from trainshed.scheduler.workloads import Phase, Rank
 
 Turn = tuple[bool, Share, Rank]
 """Whether it would borrow, its queue's share under fair sharing, and its rank."""
+Loan = tuple[tuple[Cell, int], ...]
+"""What has to come from outside the queue."""
 
 
-class Need(NamedTuple):
-    """It holds for as long as the usage of the shape's own queue stays as it is."""
+class Pods(Struct, frozen=True):
+    count: int
+    request: Request
+    constraints: Constraints
+    topology: TopologyRequest | None
 
-    tree: Tree | None
-    """None for a need of nodes, which all trees share."""
+
+class Room(Struct, frozen=True):
+    """To start with nobody evicted."""
+
+    tree: Tree
+    lender: Account
+    loan: Loan
+    pods: tuple[Pods, ...]
+
+    def has_quota(self) -> bool:
+        for cell, amount in self.loan:
+            if self.lender.available(cell) < amount or self.lender.available(cell, PRESENT) < amount:
+                return False
+        return True
+
+    def has_nodes(self, nodes: Nodes) -> bool:
+        asks = [Ask(0, p.count, p.request, nodes.selection(p.constraints), p.topology) for p in self.pods]
+        return Vacancy(asks, {}, Fit.BEST).promising
+
+
+class Prey(Struct, frozen=True):
+    """To preempt."""
+
+    tree: Tree
+    lender: Account
+    loan: Loan
+    pods: tuple[Request, ...]
+    """If there are any, a node that has changed must be able to take one."""
+    own: bool
+    """It may have victims in its own queue."""
     reach: int
     """Into other queues."""
-    quota: tuple[tuple[Cell, int], ...] | None = None
-    """One of these amounts must come from the rest of the tree. None if no such bound is known."""
-    pods: tuple[Request, ...] = ()
-    """A node that has changed must be able to take one of these."""
+    share: Share | None = None
+    """Under fair sharing, what the share of a victim's queue must be above."""
+    covered: bool = False
+    """It has that reach only while a cohort below the root could lend all of the loan."""
 
-    def met(self, changed: Iterable[Node]) -> bool:
-        tree = self.tree
-        if tree is None:
-            return any(self.met_by(node) for node in changed)
-        if self.quota is None:
-            return True
-        if tree.stale:
-            tree.index_borrowers()
-        for cell, amount in self.quota:
-            free = (
-                min(tree.root.unused(cell), tree.root.unused(cell, PRESENT))
-                if tree.evicting
-                else tree.root.unused(cell)
-            )
-            if amount <= 0 or free + tree.borrowed.below(cell, self.reach) >= amount:
-                return True
-        return False
+    def has_quota(self) -> bool:
+        tree, lender = self.tree, self.lender
+        others = self.reach if self.reaches_others() else NOBODY
+        if others == NOBODY and not self.own:
+            return False
+        for cell, amount in self.loan:
+            if lender.available(cell) + tree.borrowed.below(cell, others) < amount:
+                return False
+        return not self.covered or lender.cover(dict(self.loan)) not in (None, tree.root)
+
+    def reaches_others(self) -> bool:
+        return self.tree.lowest_priority < self.reach and (self.share is None or self.share < self.tree.highest_share)
+
+    def outreaches(self, others: list["Prey"]) -> bool:
+        """Whether it has victims in other queues that none of those had."""
+        return self.reaches_others() and not any(
+            other.reach >= self.reach and (other.share is None or (self.share and other.share <= self.share))
+            for other in others
+        )
 
     def met_by(self, node: Node, own: ClusterQueue | None = None, own_reach: int = NOBODY) -> bool:
         """Whether the node could take a pod, without the tenants that might be preempted."""
-        free = node.free
-        if self.reach != NOBODY or own:
-            free = dict(free)
-            for tenant in node.tenants:
-                queue, priority = tenant.queue, tenant.spec.priority
-                exposed = priority < own_reach if queue is own else priority < self.reach and queue.tree.borrows(queue)
-                if exposed and tenant.phase is not Phase.EVICTING:
-                    add(free, node.held_by(tenant), 1)
+        free = node.planned
+        for tenant in node.tenants:
+            queue, priority = tenant.queue, tenant.spec.priority
+            exposed = priority < own_reach if queue is own else priority < self.reach and self._exposes(queue)
+            if exposed and tenant.phase is not Phase.EVICTING:
+                free = dict(free)
+                add(free, node.held_by(tenant), 1)
         return any(room(free, request) for request in self.pods)
+
+    def _exposes(self, queue: ClusterQueue) -> bool:
+        share = self.tree.shares.get(queue)
+        return share is not None and (self.share is None or self.share < share)
+
+
+Need = Room | Prey
 
 
 class Leeway(NamedTuple):
-    """What a queue could get of one cell at one priority, each cut off at the most that its shapes ask for."""
+    """What a queue could get of one cell, each cut off at the most that its shapes ask for."""
 
+    kept: int
+    """From quota that is not lent. For a cell that has never been short, all that is asked."""
+    allowed: int
+    """By its borrowing limit."""
     unused: int
     """Of its own quota."""
-    rightful: int
-    """Without borrowing from the root, if its own victims went."""
-    own: int
-    """From those victims, and from quota that is not lent. For a cell that has never been short, all that is asked."""
-    allowed: int
-    """By its borrowing limit, if those victims went."""
 
 
 class Standing(NamedTuple):
-    """All that the needs of a queue's shapes of one priority depend on. While it stays equal, so do they."""
+    """All that the needs of a queue's shapes of one priority depend on."""
 
-    cells: dict[Cell, Leeway]
+    now: dict[Cell, Leeway]
+    cleared: dict[Cell, Leeway]
+    """If their victims in the queue went."""
+    own: bool
+    """Whether there are any."""
     share: Share
+    freed: Usage
+    """Under fair sharing, what those hold."""
 
 
 def standing(queue: ClusterQueue, priority: int, settings: Settings) -> Standing:
     own_reach = reach(queue.spec.preemption.within_queue, priority)
-    cells = {}
+    freed = {cell: amount for cell in queue.used if (amount := queue.by_priority.below(cell, own_reach))}
+    now, cleared = {}, {}
     for cell, most in queue.line.largest.items():
-        own, used, unused = queue.by_priority.below(cell, own_reach), queue.used.get(cell, 0), queue.unused(cell)
-        rightful, kept = unused, max(0, queue.kept.get(cell, 0) - used)
-        for cohort in queue.path[1:-1]:
-            rightful, kept = max(rightful, cohort.unused(cell)), kept + cohort.kept.get(cell, 0)
-        allowed = queue.limit[cell] - used + own if cell in queue.limit else most
-        helpful = own + kept if cell in queue.line.scarce else most
-        cells[cell] = Leeway(*(max(0, min(most, amount)) for amount in (unused, rightful + own, helpful, allowed)))
-    return Standing(cells, queue.share() if settings.fair_sharing else (False, 0.0))
+        used = queue.used.get(cell, 0)
+        kept = max(0, queue.kept.get(cell, 0) - used) if cell in queue.line.scarce else most
+        amounts = kept, queue.limit[cell] - used if cell in queue.limit else most, queue.unused(cell)
+        now[cell] = cleared[cell] = Leeway(*[max(0, min(most, amount)) for amount in amounts])
+        if cell in freed:
+            cleared[cell] = Leeway(*[max(0, min(most, amount + freed[cell])) for amount in amounts])
+    own = any(w.spec.priority < own_reach for w in (*queue.running[:1], *queue.promised))
+    return Standing(now, cleared, own, *((queue.share(), freed) if settings.fair_sharing else (NO_SHARE, {})))
 
 
-def assess(shape: Shape, standing: Standing, settings: Settings, now: int) -> tuple[tuple[Need, ...], Turn]:
-    """Meeting any one of the needs may be enough."""
-    queue, demand, spec, cells = shape.queue, shape.demand, shape.members[0].spec, standing.cells
-    borrows, rightful = False, True
-    for usages in demand.usable:
-        within = covered = False
-        for usage in usages:
-            within = within or all(amount <= cells[cell].unused for cell, amount in usage.items())
-            covered = covered or all(amount <= cells[cell].rightful for cell, amount in usage.items())
-        borrows, rightful = borrows or not within, rightful and covered
-    if now < queue.preempts_from(spec) or not queue.parent:
-        others = NOBODY
-    elif rightful or demand.partial or settings.fair_sharing:
-        others = reach(queue.spec.preemption.reclaim, spec.priority)
-    else:
-        others = borrowing_reach(queue.spec.preemption, spec.priority)
-    needs = []
-    if Wait.QUOTA in shape.lacks:
-        needs.append(Need(queue.tree, others, None if demand.partial else _quota(shape, cells, settings.gpu)))
-    if Wait.NODES in shape.lacks and queue.pooled:
-        # What a pod takes of a node depends on the pool, so any change may be enough.
-        needs.append(Need(None, others, pods=((),)))
-    elif Wait.NODES in shape.lacks:
-        needs.append(Need(None, others, pods=tuple(_coarse(demand.request(i)) for i in range(len(spec.pod_sets)))))
-    return tuple(needs), (borrows, standing.share, shape.rank)
+class Way(NamedTuple):
+    """A choice of flavors for the pod sets that most likely hold a shape back. Any of them give a true bound."""
+
+    usage: Usage
+    pods: tuple[Pods, ...]
 
 
-def _quota(shape: Shape, cells: dict[Cell, Leeway], gpu: str) -> tuple[tuple[Cell, int], ...] | None:
-    """For each flavor of one slot, a cell and what it needs from outside the queue.
+class Wants(NamedTuple):
+    """What a shape asks for at its least, whatever its queue's standing."""
 
-    Any slot and cell give a true bound. Those that were short give a useful one, and GPUs are what shapes share.
-    """
-    slots = [usages for usages in shape.demand.usable if all(usages)]
-    if not slots:
+    ways: list[Way]
+    requests: tuple[Request, ...]
+
+
+def wants(shape: Shape, gpu: str, *, exact: bool) -> Wants:
+    """Unless `exact`, requests are rounded down to powers of two, so that pods of about one size share a need."""
+    demand, spec = shape.demand, shape.members[0].spec
+    if demand.partial:
+        least = (min(n, p.min_count or n) for p, n in zip(demand.pod_sets, demand.counts, strict=True))
+        demand = Demand(spec, tuple(least), shape.queue, demand.catalog)
+
+    def rounded(request: Request) -> Request:
+        return tuple((r, v if exact or r == gpu else 1 << (v.bit_length() - 1)) for r, v in request)
+
+    def weight(unit: tuple[int, ...]) -> tuple[bool, int]:
+        short = any(cell.resource in demand.totals[index] for index in unit for cell in shape.short)
+        return short, sum(demand.totals[index].get(gpu, 0) for index in unit)
+
+    unit = max((slot.pod_sets for slot in demand.slots), key=weight, default=(0,))
+    ways = []
+    for options in product(*([o for o in s.options if not o.refusal] for s in demand.slots if s.pod_sets == unit)):
+        pods = []
+        for index in unit:
+            if constraints := demand.constraints(index, [option.flavor for option in options]):
+                wish = demand.pod_sets[index].topology if constraints.levels else None
+                request = request_in(constraints.pool, rounded(demand.request(index)), spec, gpu)
+                pods.append(Pods(demand.counts[index], request, constraints, wish))
+        ways.append(Way({cell: v for option in options for cell, v in option.usage.items()}, tuple(pods)))
+    # What a pod takes of a node depends on the pool, so there any change may be enough.
+    requests = [()] if shape.queue.pooled else map(rounded, map(demand.request, range(len(demand.counts))))
+    return Wants(ways, tuple(requests))
+
+
+def assess(shape: Shape, wants: Wants, standing: Standing, settings: Settings, now: int) -> tuple[list[Need], Turn]:
+    queue, needs, borrows = shape.queue, list[Need](), True
+    for way in wants.ways if shape.lacks & {Wait.QUOTA, Wait.NODES} else ():
+        within = all(amount <= standing.cleared[cell].unused for cell, amount in way.usage.items())
+        borrows = borrows and not within
+        if (loan := _loan(way.usage, standing.now)) is not None:
+            needs.append(Room(queue.tree, queue.parent or queue, loan, way.pods))
+        if now >= queue.preempts_from(shape.members[0].spec):
+            needs += _prey(shape, way.usage, wants.requests, standing, settings, within=within)
+    return list(dict.fromkeys(needs)), (borrows, standing.share, shape.rank)
+
+
+def _loan(usage: Usage, leeway: dict[Cell, Leeway]) -> Loan | None:
+    """None if the queue's borrowing limit forbids it."""
+    if any(amount > leeway[cell].allowed for cell, amount in usage.items()):
         return None
-    short = shape.short
-    bounds = []
-    for usage in next((usages for usages in slots if not any(map(short.isdisjoint, usages))), slots[0]):
-        cell = max(usage, key=lambda cell: (cell in short, cell.resource == gpu))
-        if usage[cell] <= cells[cell].allowed:
-            bounds.append((cell, usage[cell] - min(usage[cell], cells[cell].own)))
-    return tuple(bounds)
+    return tuple((cell, amount - leeway[cell].kept) for cell, amount in usage.items() if amount > leeway[cell].kept)
 
 
-def _coarse(request: Request) -> Request:
-    """Rounded down to powers of two, so that pods of about one size have the same need."""
-    return tuple((resource, 1 << (amount.bit_length() - 1)) for resource, amount in request)
+def _prey(
+    shape: Shape, usage: Usage, requests: tuple[Request, ...], standing: Standing, settings: Settings, *, within: bool
+) -> Iterator[Prey]:
+    queue, priority = shape.queue, shape.members[0].spec.priority
+    if (loan := _loan(usage, standing.cleared)) is None:
+        return
+    policy, lender = queue.spec.preemption, queue.parent or queue
+    full = reach(policy.reclaim, priority) if queue.parent else NOBODY
+    others = full if within or settings.fair_sharing else min(full, borrowing_reach(policy, priority))
+    share = _least_share(queue, usage, standing) if settings.fair_sharing and queue.tree.root.height == 1 else None
+    if others != NOBODY or standing.own:
+        anywhere = queue.line.rebalances or (Wait.QUOTA in shape.lacks and not shape.short.isdisjoint(usage))
+        yield Prey(queue.tree, lender, loan, () if anywhere else requests, standing.own, others, share)
+    if full > others and lender.parent:
+        yield Prey(queue.tree, lender, loan, (), standing.own, full, covered=True)
+
+
+def _least_share(queue: ClusterQueue, usage: Usage, standing: Standing) -> Share | None:
+    """None if it may be reclaiming, which it does whatever the shares."""
+    if any(v <= standing.now[cell].unused for cell, v in usage.items() if cell in queue.line.scarce):
+        return None
+    return least_share(queue, usage, standing.freed)

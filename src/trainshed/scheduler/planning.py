@@ -56,7 +56,7 @@ class Planner:
             or not any(other.queue is self.queue and other.rank < workload.rank for other in self.queue.tree.evicting)
         )
         self.lacks: set[Wait] = set()
-        """Every kind of shortage that its attempts have met."""
+        """Every kind of shortage that its attempts have met, and found no victims for."""
         self.short: set[Cell] = set()
         self.search = Search(state.settings)
         self._searched: dict[tuple[Cell, int], Victims | None] = {}
@@ -136,6 +136,7 @@ class Planner:
         preemptor = self._preemptor(assignment.usage, assignment.short)
         victims = self._for_quota(preemptor)
         if victims is None:
+            self.lacks.add(Wait.QUOTA)
             return Refusal(assignment, Wait.QUOTA)
         seats: Seats = {}
         if asks:
@@ -147,7 +148,9 @@ class Planner:
             victims, seats = placed
         if victims.rules or self._has_claim(assignment.usage):
             return Plan(assignment, asks, seats, victims)
-        return Refusal(assignment, Wait.NODES if unplaced else Wait.QUOTA, unplaced)
+        wait = Wait.NODES if unplaced else Wait.QUOTA
+        self.lacks.add(wait)
+        return Refusal(assignment, wait, unplaced)
 
     def again(self, assignment: Assignment) -> Plan | Refusal:
         """Plan in the same flavors, now that other heads have had their turn."""
@@ -197,12 +200,13 @@ class Planner:
             return Grade.FIT, queue.distance(cell, amount)
         if amount > queue.ceiling(cell):
             return Grade.NO_FIT, 0
-        self.lacks.add(Wait.QUOTA)
         self.short.add(cell)
         if not self._may_search(cell, amount):
+            self.lacks.add(Wait.QUOTA)
             return Grade.NO_FIT, 0
         victims = self._for_quota(self._preemptor({cell: amount}, [cell]))
         if victims is None or not (victims.rules or self._has_claim({cell: amount})):
+            self.lacks.add(Wait.QUOTA)
             return Grade.NO_CANDIDATES, queue.distance(cell, amount)
         with Trial() as trial:
             for victim, rule in victims.rules.items():
@@ -270,9 +274,7 @@ class Planner:
         if constraints is None:
             return None
         wish = (self.spec.pod_sets[index].topology or _ANYWHERE) if constraints.levels else None
-        request, gpu = demand.request(index), self.state.settings.gpu
-        if constraints.pool:
-            request = pools.request_in(constraints.pool, request, gpu, aux=not pools.slots(self.spec, gpu))
+        request = pools.request_in(constraints.pool, demand.request(index), self.spec, self.state.settings.gpu)
         return Ask(index, demand.counts[index], request, self.state.nodes.selection(constraints), wish)
 
     def admission(self, plan: Plan) -> Admission:

@@ -23,10 +23,10 @@ def slots(spec: WorkloadSpec, gpu: str) -> int:
 
 
 def request_in(
-    pool: PoolSpec, request: tuple[tuple[str, int], ...], gpu: str, *, aux: bool
+    pool: PoolSpec | None, request: tuple[tuple[str, int], ...], spec: WorkloadSpec, gpu: str
 ) -> tuple[tuple[str, int], ...]:
-    if aux:
+    if pool and not slots(spec, gpu):
         return (*request, (of_pool(AUX, pool.name), 1))
-    if pool.partial:
+    if pool and pool.partial:
         return tuple((of_pool(gpu, pool.name) if name == gpu else name, amount) for name, amount in request)
     return request

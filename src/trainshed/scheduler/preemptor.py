@@ -89,9 +89,9 @@ class Preemptor(Struct):
         found = filter(self.may_evict, takewhile(lambda victim: victim.spec.priority < bound, queue.running))
         return iter(sorted(found, key=lambda victim: -queue.line.past_usage(victim))) if queue.line.decay else found
 
-    def promised(self) -> list[Workload]:
+    def promised(self, queue: ClusterQueue | None = None) -> list[Workload]:
         """Candidates that have not started. They lose no work, so they go first."""
-        return sorted(filter(self.may_evict, self.queue.tree.promised), key=Workload.victim_rank)
+        return sorted(filter(self.may_evict, (queue or self.queue.tree).promised), key=Workload.victim_rank)
 
     def own_victims(self, cell: Cell) -> int:
         """The most that victims in its own queue could free."""

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 
 from trainshed.scheduler.history import History
 from trainshed.scheduler.lines import Line, Shape
-from trainshed.scheduler.quota import Account
+from trainshed.scheduler.quota import NO_SHARE, Account, Share
 from trainshed.scheduler.reasons import QueueInactive
 from trainshed.scheduler.specs import Cell, ClusterQueueSpec, LocalQueueSpec, WorkloadSpec
 from trainshed.scheduler.workloads import Rank, Workload
@@ -79,8 +79,6 @@ class ClusterQueue(Account):
         """Every flavor has a topology, so a pod set need not ask for one."""
         self.pooled = False
         """It lists a pool's flavor."""
-        self.kin = ""
-        """Equal for queues that differ only in their amounts."""
 
     def preempts_from(self, spec: WorkloadSpec) -> int:
         delay = self.spec.limits.preemption_delay
@@ -107,12 +105,22 @@ class Tree:
         """Queues whose usage has changed since `index_borrowers`."""
         self.borrowed = ByPriority()
         """All the usage of the queues that borrow: no preemption across queues can free more."""
+        self.lowest_priority = ANYBODY
+        """In that usage."""
+        self.shares: dict[ClusterQueue, Share] = {}
+        """Of the queues that borrow."""
+        self.by_share: list[tuple[Share, str, ClusterQueue]] = []
+        self.highest_share = NO_SHARE
         self._borrowers: list[tuple[Rank, ClusterQueue]] = []
         self._indexed: dict[ClusterQueue, tuple[Rank | None, list[tuple[Cell, int, int]]]] = {}
 
     def index_borrowers(self) -> None:
         """Catch up with the planned book, which must hold no what-if."""
+        if not self.stale:
+            return
         for queue in self.stale:
+            if share := self.shares.pop(queue, None):
+                del self.by_share[bisect_left(self.by_share, (share, queue.name))]
             first, entries = self._indexed.pop(queue, (None, []))
             if first:
                 del self._borrowers[bisect_left(self._borrowers, (first,))]
@@ -122,19 +130,15 @@ class Tree:
                 first = queue.running[0].victim_rank() if queue.running else None
                 entries = queue.by_priority.entries()
                 self._indexed[queue] = first, entries
+                self.shares[queue] = share = queue.share()
+                insort(self.by_share, (share, queue.name, queue))
                 if first:
                     insort(self._borrowers, (first, queue))
                 for entry in entries:
                     self.borrowed.add(*entry)
         self.stale.clear()
-
-    def borrows(self, queue: ClusterQueue) -> bool:
-        if self.stale:
-            self.index_borrowers()
-        return queue in self._indexed
-
-    def borrowers(self) -> list[ClusterQueue]:
-        return list(self._indexed)
+        self.lowest_priority = min((min(held) for held in self.borrowed.cells.values() if held), default=ANYBODY)
+        self.highest_share = self.by_share[-1][0] if self.by_share else NO_SHARE
 
     def borrowing_workloads(self, reach: int, wanted: Callable[[ClusterQueue], bool]) -> Iterator[Workload]:
         """The running workloads of borrowing queues in victim order, each queue's for as long as it is `wanted`.

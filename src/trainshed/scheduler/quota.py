@@ -16,6 +16,7 @@ from trainshed.scheduler.specs import Cell, ResourceGroup
 Usage = Mapping[Cell, int]
 Share = tuple[bool, float]
 """Whether it borrows with weight 0, which outweighs any other share; then the share. A float, to tie like Kueue's."""
+NO_SHARE: Share = (False, 0.0)
 
 PLANNED, PRESENT = 0, 1
 
@@ -145,7 +146,7 @@ class Account:
     def share(self) -> Share:
         """Its dominant resource share: thousandths of what its parent can lend, over its weight."""
         if self.parent is None:
-            return False, 0.0
+            return NO_SHARE
         borrowed: dict[str, int] = {}
         for cell, quota in self.quota.items():
             if (excess := self.used.get(cell, 0) - quota) > 0:

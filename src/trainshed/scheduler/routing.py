@@ -135,7 +135,7 @@ def _join(state: State, workload: Workload, queue: ClusterQueue) -> None:
     pods = msgspec.json.encode((spec.pod_sets, counts, spec.placed, spec.pool), enc_hook=dict, order="deterministic")
     per_user = limits.max_running_per_user is not None or limits.max_gpus_per_user is not None
     key = (pods, workload.local, spec.priority, spec.user if per_user else None, line.likeness(spec))
-    shape = line.shapes.get(key) or Shape(key, pods, queue, Demand(spec, counts, queue, state.catalog))
+    shape = line.shapes.get(key) or Shape(key, queue, Demand(spec, counts, queue, state.catalog))
     if line.strict and (head := line.first()):
         state.unreported[head.members[0]] = None
     line.add(shape, workload)

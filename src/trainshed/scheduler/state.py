@@ -31,7 +31,7 @@ class State:
         self.fleets: dict[str, Fleet] = {}
         self.doomed: dict[str, str] = {}
         """The pool of each node whose machine is going away."""
-        self.wakeups = Wakeups(settings)
+        self.wakeups = Wakeups(settings, self.nodes)
         self.workloads: dict[str, Workload] = {}
         self.promised: dict[Workload, None] = {}
         self.evicting: dict[Workload, None] = {}
@@ -117,7 +117,7 @@ class State:
     def mark_evicting(self, workload: Workload, preemptor: str | None) -> None:
         self._move(workload, Phase.EVICTING)
         workload.evicted_for = preemptor
-        if self.promised and (workload.nodes or not preemptor):
+        if self.promised:
             # Its room can now stand behind a promise, in place of room that is free already.
             self.wakeups.freed(workload.queue, workload.nodes)
         self.set_timer(workload)

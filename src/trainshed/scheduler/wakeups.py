@@ -1,122 +1,51 @@
 """Which set-aside workloads to try again when room comes free.
 
 While a tree has few shapes set aside, all of them are tried, as in Kueue. That costs too much when there are
-thousands, so they are also filed by what they need. A *sweep* then goes through the files whose need could now be
-met, best-ranked shape first and one shape a cycle. It ends as soon as the room is taken, and one failure speaks for
-the same pod sets in every like queue.
+thousands, so they are also filed by what they need. A *sweep* then tries those whose need is met, best-ranked first
+and one a cycle, and so ends as soon as the room is taken.
 """
 
-import heapq
-from bisect import bisect_left, insort
-from collections.abc import Hashable, Iterable
-from functools import cache, partial
-from operator import itemgetter
+from collections.abc import Iterable
+from typing import NamedTuple
 
+from trainshed.scheduler.files import Files
 from trainshed.scheduler.lines import Shape
-from trainshed.scheduler.needs import Need, Standing, Turn, assess, standing
-from trainshed.scheduler.nodes import Node
+from trainshed.scheduler.needs import Prey, Standing, Wants, assess, standing, wants
+from trainshed.scheduler.nodes import Node, Nodes
 from trainshed.scheduler.preemptor import reach
 from trainshed.scheduler.queues import ClusterQueue, Tree
+from trainshed.scheduler.quota import Share
 from trainshed.scheduler.reasons import Wait
 from trainshed.scheduler.specs import Settings
 
-_TURN = itemgetter(0)
-_PATIENCE = 8
-"""A need is only a bound. After this many failures in one file, a sweep takes the bound to be loose."""
 
+class Grounds(NamedTuple):
+    """What a shape was filed by."""
 
-class Files:
-    """Shapes by need, each file in turn order."""
-
-    def __init__(self) -> None:
-        self.by_tree: dict[Tree | None, dict[Need, list[tuple[Turn, Shape]]]] = {}
-        self.needs: dict[Shape, tuple[tuple[Need, ...], Turn]] = {}
-
-    def under(self, need: Need) -> list[tuple[Turn, Shape]]:
-        return self.by_tree.get(need.tree, {}).get(need, [])
-
-    def put(self, shape: Shape, needs: tuple[Need, ...], turn: Turn) -> None:
-        if self.needs.get(shape) != (needs, turn):
-            self.remove(shape)
-            self.needs[shape] = needs, turn
-            for need in needs:
-                insort(self.by_tree.setdefault(need.tree, {}).setdefault(need, []), (turn, shape), key=_TURN)
-
-    def remove(self, shape: Shape) -> None:
-        if shape not in self.needs:
-            return
-        needs, turn = self.needs.pop(shape)
-        for need in needs:
-            files = self.by_tree[need.tree]
-            file = files[need]
-            del file[file.index((turn, shape), bisect_left(file, turn, key=_TURN))]
-            if not file:
-                del files[need]
-            if not files:
-                del self.by_tree[need.tree]
-
-
-class Sweep:
-    def __init__(self, files: Files) -> None:
-        self.files = files
-        self.nodes: dict[Node, None] = {}
-        """Those that have changed."""
-        self.open: list[tuple[Turn, int, Need]] = []
-        self.failed: dict[Need, set[Hashable]] = {}
-        """Shapes, and kinds of shape, that it would be no use to try again."""
-        self._pushes = 0
-
-    def begin(self, trees: Iterable[Tree | None], nodes: dict[Node, None]) -> None:
-        self.nodes = self.nodes | nodes if self.open else nodes
-        self.failed.clear()
-        for tree in trees:
-            for need in self.files.by_tree.get(tree, ()):
-                if need.met(self.nodes):
-                    self.push(need)
-
-    def push(self, need: Need) -> None:
-        if entry := self._first(need):
-            self._pushes += 1
-            heapq.heappush(self.open, (entry[0], self._pushes, need))
-
-    def pop(self) -> tuple[Shape, Need] | None:
-        """The next shape to try. Its file must be pushed again once it has left it."""
-        while self.open:
-            turn, _, need = heapq.heappop(self.open)
-            entry = self._first(need) if need.met(self.nodes) else None
-            if entry and entry[0] <= turn:
-                return entry[1], need
-            if entry:
-                self.push(need)
-        return None
-
-    def _first(self, need: Need) -> tuple[Turn, Shape] | None:
-        failed = self.failed.get(need, ())
-        if len(failed) >= _PATIENCE:
-            return None
-        return next((e for e in self.files.under(need) if e[1].kind not in failed and e[1] not in failed), None)
+    wants: Wants
+    standing: Standing
 
 
 class Wakeups:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, nodes: Nodes) -> None:
         self.settings = settings
         self.stirred: dict[Tree, None] = {}
         """Trees that are due a cycle."""
-        self._files = Files()
-        self._standings: dict[Shape, Standing] = {}
-        """What each shape was filed by."""
-        self._sweep = Sweep(self._files)
-        self._probes: dict[Shape, Need] = {}
-        """Shapes that the sweep has woken, and the file that each came from."""
+        self._files = Files(nodes)
+        self._grounds: dict[Shape, Grounds] = {}
+        self._probes: dict[Shape, Grounds] = {}
+        """Shapes that the sweep has woken."""
         self._short_of_nodes: dict[Shape, None] = {}
         self._unfiled: dict[Shape, None] = {}
-        self._charged: dict[ClusterQueue, None] = {}
+        self._charged: dict[ClusterQueue, Share | None] = {}
+        """Queues whose usage has changed since their shapes were filed, and their share then, if they borrowed."""
+        self._standings: dict[ClusterQueue, dict[int, Standing]] = {}
         self._freed_queues: dict[ClusterQueue, None] = {}
         self._freed_nodes: dict[Node, None] = {}
 
     @property
     def busy(self) -> bool:
-        return bool(self.stirred or self._sweep.open or self._freed_queues or self._freed_nodes)
+        return bool(self.stirred or self._files.sweeping or self._freed_queues or self._freed_nodes)
 
     def crowded(self, tree: Tree) -> bool:
         return len(tree.parked) > self.settings.crowd
@@ -127,8 +56,9 @@ class Wakeups:
 
     def charged(self, queue: ClusterQueue) -> None:
         """Its usage has changed, and with it what its shapes need."""
-        if self._files.needs:
-            self._charged[queue] = None
+        self._standings.pop(queue, None)
+        if self._grounds and queue not in self._charged:
+            self._charged[queue] = queue.tree.shares.get(queue)
 
     def freed(self, queue: ClusterQueue | None, nodes: Iterable[Node]) -> None:
         if queue:
@@ -136,14 +66,12 @@ class Wakeups:
         self._freed_nodes.update(dict.fromkeys(nodes))
 
     def park(self, shape: Shape, wait: Wait, now: int) -> None:
-        need = self._probes.get(shape)
+        probed = self.probed(shape)
         self._set_aside(shape, wait)
-        if need:
-            needs = self._file(shape, now)
-            # A failure that its own queue explains says nothing about other queues.
-            alike = shape.lacks == {Wait.NODES} or (needs == (need,) and need.quota is not None)
-            for failed in {need, *needs}:
-                self._sweep.failed.setdefault(failed, set()).add(shape.kind if alike and failed == need else shape)
+        if probed:
+            # Rounding may be what made it look hopeful.
+            self._file(shape, now, wants(shape, self.settings.gpu, exact=True))
+            self._files.failed.add(shape)
 
     def probed(self, shape: Shape) -> bool:
         return shape in self._probes
@@ -151,9 +79,10 @@ class Wakeups:
     def requeue(self, shape: Shape, now: int) -> None:
         """After a sweep has started a shape's first member, the next waits its turn among those of other queues."""
         if shape.members and shape.wait and not shape.queue.line.strict:
+            grounds = self._probes[shape]
             self._set_aside(shape, shape.wait)
-            for need in self._file(shape, now):
-                self._sweep.push(need)
+            self._file(shape, now, grounds.wants)
+            self._files.include(shape)
 
     def _set_aside(self, shape: Shape, wait: Wait) -> None:
         self.forget(shape)
@@ -171,12 +100,14 @@ class Wakeups:
 
     def forget(self, shape: Shape) -> None:
         self._probes.pop(shape, None)
+        # One that is being set aside may be larger than the others, or short of something new.
+        self._standings.pop(shape.queue, None)
         if shape.parked:
             shape.parked = False
             del shape.queue.tree.parked[shape]
             self._short_of_nodes.pop(shape, None)
             self._unfiled.pop(shape, None)
-            self._standings.pop(shape, None)
+            self._grounds.pop(shape, None)
             self._files.remove(shape)
 
     def reranked(self, shape: Shape) -> None:
@@ -187,16 +118,18 @@ class Wakeups:
         """Wake what should take part in the next cycle."""
         if self._freed_queues or self._freed_nodes:
             self._spread_news(now)
-        if self._sweep.open and (probe := self._sweep.pop()):
-            shape, need = probe
+        # An admission can only put a queue's shapes further back, so they need not be filed again until one is first.
+        while (shape := self._files.first()) and self._refile(shape, now):
+            self._files.include(shape)
+        if shape:
+            grounds = self._grounds[shape]
             self.wake(shape)
-            self._probes[shape] = need
-            self._sweep.push(need)
+            self._probes[shape] = grounds
 
     def _spread_news(self, now: int) -> None:
         queues, self._freed_queues = self._freed_queues, {}
         nodes, self._freed_nodes = self._freed_nodes, {}
-        swept: list[Tree | None] = []
+        swept = []
         for tree in dict.fromkeys(queue.tree for queue in queues):
             if tree.ready:
                 self.stir(next(iter(tree.ready)))
@@ -204,54 +137,71 @@ class Wakeups:
                 swept.append(tree)
             else:
                 self._wake_all(tree.parked)
-        if nodes and len(self._short_of_nodes) > self.settings.crowd:
-            swept.append(None)
-        elif nodes:
+        if nodes and len(self._short_of_nodes) <= self.settings.crowd:
             self._wake_all(self._short_of_nodes)
-        if swept:
-            for queue in queues:
-                self._wake_all(
-                    shape for shape in queue.line.shapes.values() if shape.parked and Wait.CAP in shape.lacks
-                )
-            self._refile(now)
-            if None in swept:
-                self._wake_neighbours(nodes)
-            self._sweep.begin(swept, nodes)
+        if not (swept or self._grounds or (nodes and self._short_of_nodes)):
+            return
+        for queue in queues:
+            self._wake_all(shape for shape in queue.line.shapes.values() if shape.parked and Wait.CAP in shape.lacks)
+        self._catch_up(now)
+        self._files.note_changed(nodes)
+        if self._short_of_nodes:
+            self._wake_neighbours(nodes)
+        self._files.sweep(swept, nodes=bool(nodes))
 
     def _wake_all(self, shapes: Iterable[Shape]) -> None:
         for shape in list(shapes):
             self.wake(shape)
 
-    def _refile(self, now: int) -> None:
-        standing_of = cache(partial(standing, settings=self.settings))
-        for queue in self._charged:
+    def _catch_up(self, now: int) -> None:
+        charged, self._charged = self._charged, {}
+        for queue, before in charged.items():
+            queue.tree.index_borrowers()
+            share = queue.tree.shares.get(queue)
+            if share and (before is None or (self.settings.fair_sharing and share > before)):
+                # Its workloads may have become victims.
+                self._files.note_changed(node for holder in queue.holders for node in holder.nodes)
             for shape in queue.line.shapes.values():
-                if shape in self._files.needs and self._standings[shape] != standing_of(queue, -shape.rank[0]):
+                if shape in self._grounds and self._grounds[shape].standing != self._standing(shape):
                     self._unfiled[shape] = None
-        self._charged.clear()
         for shape in list(self._unfiled):
-            before = self._node_need(shape)
-            needs = self._file(shape, now, standing_of(shape.queue, -shape.rank[0]))
+            grounds, had = self._grounds.get(shape), self._prey(shape)
+            self._file(shape, now, grounds.wants if grounds else wants(shape, self.settings.gpu, exact=False))
             # It may now preempt on nodes that have not changed.
-            if before and needs[-1].reach > before.reach:
+            if grounds and any(need.outreaches(had) and need.has_quota() for need in self._prey(shape)):
                 self.wake(shape)
 
-    def _node_need(self, shape: Shape) -> Need | None:
-        return self._files.needs[shape][0][-1] if shape in self._files.needs and Wait.NODES in shape.lacks else None
+    def _refile(self, shape: Shape, now: int) -> bool:
+        """Only if its queue's standing has changed; returns whether it has."""
+        grounds = self._grounds[shape]
+        if changed := grounds.standing != self._standing(shape):
+            self._file(shape, now, grounds.wants)
+        return changed
+
+    def _prey(self, shape: Shape) -> list[Prey]:
+        """Its needs of victims on nodes."""
+        files, _ = self._files.of.get(shape, ((), None))
+        return [file.need for file in files if isinstance(file.need, Prey) and file.need.pods]
 
     def _wake_neighbours(self, nodes: Iterable[Node]) -> None:
-        """Files know nothing of victims in a shape's own queue, so look at the queues that run on these nodes."""
+        """Files know nothing of where a shape's own victims are, so look at the queues that run on these nodes."""
         for node in nodes:
-            for queue, priority in dict.fromkeys((tenant.queue, tenant.spec.priority) for tenant in node.tenants):
-                policy = queue.spec.preemption.within_queue
-                for shape in [s for s in queue.line.shapes.values() if -s.rank[0] >= priority]:
-                    own_reach, need = reach(policy, -shape.rank[0]), self._node_need(shape)
-                    if need and own_reach > priority and need.met_by(node, queue, own_reach):
+            for queue in dict.fromkeys(tenant.queue for tenant in node.tenants):
+                lowest = min(tenant.spec.priority for tenant in node.tenants if tenant.queue is queue)
+                for shape in [s for s in queue.line.shapes.values() if -s.rank[0] >= lowest]:
+                    own_reach = reach(queue.spec.preemption.within_queue, -shape.rank[0])
+                    if own_reach > lowest and any(
+                        need.met_by(node, queue, own_reach) and need.has_quota() for need in self._prey(shape)
+                    ):
                         self.wake(shape)
 
-    def _file(self, shape: Shape, now: int, known: Standing | None = None) -> tuple[Need, ...]:
+    def _standing(self, shape: Shape) -> Standing:
+        known, priority = self._standings.setdefault(shape.queue, {}), -shape.rank[0]
+        if priority not in known:
+            known[priority] = standing(shape.queue, priority, self.settings)
+        return known[priority]
+
+    def _file(self, shape: Shape, now: int, wanted: Wants) -> None:
         self._unfiled.pop(shape, None)
-        self._standings[shape] = known = known or standing(shape.queue, -shape.rank[0], self.settings)
-        needs, turn = assess(shape, known, self.settings, now)
-        self._files.put(shape, needs, turn)
-        return needs
+        self._grounds[shape] = grounds = Grounds(wanted, self._standing(shape))
+        self._files.put(shape, *assess(shape, wanted, grounds.standing, self.settings, now))
