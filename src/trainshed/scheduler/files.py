@@ -46,10 +46,10 @@ class Files:
         return bool(self._open)
 
     def put(self, shape: Shape, needs: list[Need], turn: Turn) -> None:
-        before, now = self.of.get(shape, ([], None)), next(self._moments)
-        if before[1] == turn and [file.need for file in before[0]] == needs:
+        files, last_turn = self.of.get(shape, (list[File](), None))
+        if last_turn == turn and [file.need for file in files] == needs:
             return
-        seen = min((file.seen for file in before[0] if not isinstance(file.need, Room)), default=now)
+        seen = min((file.seen for file in files if not isinstance(file.need, Room)), default=next(self._moments))
         self.remove(shape)
         files = []
         for need in needs:
