@@ -87,6 +87,11 @@ UNAVAILABLE_DEVICES = "trainshed.dev/unavailable-devices"
 OUT_OF_USE = "trainshed.dev/out-of-use"
 """On a Node, JSON: for each GPU id, or `*` for the whole node, `draining` or `disabled`."""
 
+MACHINE = "trainshed.dev/machine"
+"""A label on the Node of a machine that a pool launched: the machine's name."""
+CLOSED = "trainshed.dev/closed"
+"""A taint on such a Node: its machine is about to go, so it takes no new work."""
+
 RSH = "TRAINSHED_RSH"
 """A variable that marks the container in which the embedded node runs what `trainshed-rsh` sends to the pod."""
 

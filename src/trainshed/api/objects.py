@@ -86,6 +86,11 @@ def true_condition(obj: Json, kind: str) -> Json | None:
     return found if found and found["status"] == "True" else None
 
 
+def without_condition(obj: Json, kind: str) -> Json:
+    others = [c for c in dig(obj, "status", "conditions", default=()) if c["type"] != kind]
+    return with_status(obj, conditions=others or None)
+
+
 def with_condition(obj: Json, kind: str, holds: bool, reason: str, message: str, now: float) -> Json:
     """Set a condition in its place. Its transition time moves only when its truth does."""
     old = condition(obj, kind)

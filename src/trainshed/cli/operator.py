@@ -1,5 +1,6 @@
 """`operator`."""
 
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import click
@@ -16,6 +17,12 @@ from trainshed.cli.serve import read_configuration
 @click.option("--checkpoint-claim", metavar="NAME", help="A claim of this name in each job's namespace.")
 @click.option("--checkpoint-host-path", metavar="DIR", help="A folder that all nodes share, as over NFS.")
 @click.option("--report-url", metavar="URL", help="Where pods reach this process. In a pod, its Service by default.")
+@click.option(
+    "--pool-programs",
+    type=click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path),
+    metavar="DIR",
+    help="The programs that a pool's `command` provisioner may run. Without it, none is run.",
+)
 def operator(
     kubeconfig: str | None,
     context: str | None,
@@ -24,6 +31,7 @@ def operator(
     checkpoint_claim: str | None,
     checkpoint_host_path: str | None,
     report_url: str | None,
+    pool_programs: Path | None,
 ) -> None:
     """Run the scheduler against Kubernetes, in the foreground.
 
@@ -47,7 +55,7 @@ def operator(
     logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
     settings = configuration.load(document)[0] if document else configuration.Configuration()
     report_url = report_url or (process.SERVICE_URL if in_cluster else None)
-    options = process.Options(settings, in_cluster, checkpoints, report_url)
+    options = process.Options(settings, in_cluster, checkpoints, report_url, pool_programs)
     try:
         access = credentials.in_cluster() if in_cluster else credentials.load(kubeconfig, context)
         asyncio.run(process.operate(access, options, lambda facts: click.echo(f"Trainshed is ready: {facts}")))

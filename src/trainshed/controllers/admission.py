@@ -19,6 +19,7 @@ from trainshed.controllers.waiting import WaitReporter
 from trainshed.controllers.watchdog import Watchdog
 from trainshed.controllers.work import TURN
 from trainshed.scheduler import effects, events
+from trainshed.scheduler.fleets import Fleet, Scaling
 from trainshed.translate import evictions, explanation, status, words, workloads
 from trainshed.translate.evictions import Eviction
 from trainshed.translate.explanation import Explanation
@@ -89,6 +90,11 @@ class AdmissionController:
         self._ledger.catch_up()
         lines = (self._scheduler.queue_order(name_of(queue)) for queue in self._cluster.all(CLUSTER_QUEUE))
         return {uid: place for line in lines for place, uid in enumerate(line, 1)}
+
+    def scale(self, observed: Fleet) -> Scaling:
+        """What a pool that has these machines should do now."""
+        self._ledger.catch_up()
+        return self._scheduler.scale(observed)[observed.spec.pool]
 
     def _priority_values(self) -> dict[str, int]:
         return {name_of(c): c["value"] for c in self._cluster.all(WORKLOAD_PRIORITY_CLASS) if "value" in c}

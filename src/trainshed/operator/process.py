@@ -7,12 +7,13 @@ from collections.abc import Callable, Coroutine
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
 from trainshed.api import keys, kinds
 from trainshed.api.configuration import Configuration
-from trainshed.api.objects import Json
+from trainshed.api.objects import Json, uid_of
 from trainshed.cluster.kubernetes.cluster import Scope
 from trainshed.cluster.kubernetes.connection import Connection
 from trainshed.cluster.kubernetes.credentials import Credentials
@@ -20,6 +21,7 @@ from trainshed.controllers import events
 from trainshed.controllers.admission import AdmissionController
 from trainshed.controllers.gangs import GangController
 from trainshed.controllers.pools import PoolController
+from trainshed.controllers.provisioning import ProvisioningController
 from trainshed.controllers.teams import BalanceController
 from trainshed.operator import endpoints, leadership, seed
 from trainshed.operator.batch import BatchController, BatchIntake
@@ -56,6 +58,8 @@ class Options:
     """The source of a volume."""
     report_url: str | None
     """Scheme, host and port by which pods reach this process, if they can."""
+    pool_programs: Path | None = None
+    """The folder of the programs that pools may run."""
 
 
 async def operate(credentials: Credentials, options: Options, on_ready: Callable[[str], None]) -> None:
@@ -128,6 +132,15 @@ class _Operator:
                 raise CannotOperate(f"cannot serve {what}: {error}") from error
             log.warning("this process does not serve %s: %s", what, error)
 
+    def _provisioning(self, admission: AdmissionController, recorder: events.Recorder) -> ProvisioningController:
+        cluster, programs = self._cluster, self._options.pool_programs
+        # Kubernetes has no other name for a cluster that is both unique and lasting.
+        system = cluster.get(kinds.NAMESPACE, "kube-system")
+        assert system is not None
+        return ProvisioningController(
+            cluster, admission.scale, recorder, identity=uid_of(system), fetch=cluster.fetch, programs=programs
+        )
+
     async def _lead(self, equipment: Equipment) -> None:
         cluster, configuration = self._cluster, self._options.configuration
         await self._survey()  # A standby's cache may be behind its predecessor's last writes.
@@ -135,9 +148,10 @@ class _Operator:
         pods_ready = configuration.wait_for_pods_ready
         site = KubernetesSite(cluster, equipment, pods_ready.timeout_seconds if pods_ready else START_TIMEOUT)
         recorder = events.Recorder(cluster)
+        admission = AdmissionController(cluster, configuration, recorder)
         loops = (
             *(cluster, recorder, FaultReporter(cluster, recorder), PoolController(cluster), BalanceController(cluster)),
-            AdmissionController(cluster, configuration, recorder),
+            *(admission, self._provisioning(admission, recorder)),
             *(ScreenedIntake(cluster, recorder), GangController(cluster, site, recorder, kinds=GANG_KINDS)),
             *(BatchIntake(cluster, recorder), BatchController(cluster, site, recorder)),
         )

@@ -7,7 +7,7 @@ from trainshed.scheduler.cycle import Cycle
 from trainshed.scheduler.effects import Effect
 from trainshed.scheduler.events import Event, TimePassed
 from trainshed.scheduler.flavors import Demand
-from trainshed.scheduler.fleets import Scaling
+from trainshed.scheduler.fleets import Fleet, Scaling
 from trainshed.scheduler.forecast import Forecast, forecast
 from trainshed.scheduler.idle import IdleCluster, stranger
 from trainshed.scheduler.reasons import AwaitingMachines, Growth, NoNodes, Reason
@@ -57,9 +57,12 @@ class Scheduler:
             self._forecast = None
         return effects
 
-    def scale(self) -> dict[str, Scaling]:
-        """What each pool that can grow should do now. Nothing changes. `scaling` shows how to act on it."""
-        return scaling.scale(self._caught_up())
+    def scale(self, *observed: Fleet) -> dict[str, Scaling]:
+        """What each pool that can grow should do now. Nothing changes. `scaling` shows how to act on it.
+
+        Fleets that are given stand in for those last reported.
+        """
+        return scaling.scale(self._caught_up(), observed)
 
     @property
     def busy(self) -> bool:

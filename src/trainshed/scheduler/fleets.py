@@ -4,7 +4,7 @@ from enum import StrEnum
 
 from msgspec import Struct, structs
 
-from trainshed.scheduler.specs import HOSTNAME, Amounts, FlavorSpec, Labels, NodeSpec, Taint
+from trainshed.scheduler.specs import HOSTNAME, Amounts, FlavorSpec, Labels, NodeSpec
 
 FIRST_PAUSE = 10
 """Seconds without launches after one failure. Each further failure in a row doubles it."""
@@ -52,7 +52,6 @@ class ProvisionerSpec(Struct, frozen=True):
     """What one machine offers."""
     labels: Labels
     """Of its nodes. The pool grows for work in a flavor that has some of these, and no others."""
-    taints: tuple[Taint, ...] = ()
     minimum: int = 0
     maximum: int = 5
     idle_timeout: int = 1200
@@ -63,7 +62,7 @@ class ProvisionerSpec(Struct, frozen=True):
         return bool(flavor.node_labels) and flavor.node_labels.items() <= self.labels.items()
 
     def node(self, name: str, allocatable: Amounts) -> NodeSpec:
-        return NodeSpec(name, allocatable, {HOSTNAME: name, **self.labels}, self.taints)
+        return NodeSpec(name, allocatable, {HOSTNAME: name, **self.labels})
 
 
 class Fleet(Struct, frozen=True):

@@ -2,7 +2,7 @@
 
 import heapq
 from bisect import bisect_left
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from itertools import islice, product
@@ -16,11 +16,12 @@ from trainshed.scheduler.nodes import Node, Overlay, add
 from trainshed.scheduler.placement import Ask, Seats, Unplaced, place, without
 from trainshed.scheduler.planning import Planner
 from trainshed.scheduler.pools import AUX, of_pool
+from trainshed.scheduler.queues import ClusterQueue
 from trainshed.scheduler.reasons import AwaitingMachines, Growth
-from trainshed.scheduler.specs import PODS, Amounts, Fit, NodeSpec, PoolSpec
-from trainshed.scheduler.state import State, tally
+from trainshed.scheduler.specs import PODS, Amounts, Fit, NodeSpec, PoolSpec, WorkloadSpec
+from trainshed.scheduler.state import State
 from trainshed.scheduler.victims import Trial
-from trainshed.scheduler.workloads import Workload
+from trainshed.scheduler.workloads import Rank, Workload
 
 _MIXTURES = 16
 """How many ways to give a gang's pod sets different flavors are tried."""
@@ -60,13 +61,13 @@ class _Packing:
         """The pool of each node that is yet to come."""
         self.spare: dict[str, list[Node]] = {pool: [] for pool in fleets}
         """Imagined nodes that nobody uses. They have room only in an overlay that gives them some."""
+        self.ahead: defaultdict[ClusterQueue, list[tuple[WorkloadSpec, int]]] = defaultdict(list)
+        """Those seated so far, each with its GPUs."""
         self.trial = undo.enter_context(Trial())
-        self.overlay |= {
-            self._imagine(pool, machine.name): self._room(pool)
-            for pool, fleet in self.fleets.items()
-            for machine in fleet.machines
-            if machine.stage in (Stage.STARTING, Stage.CLOSED)
-        }
+        for pool, fleet in self.fleets.items():
+            for machine in fleet.machines:
+                if machine.stage in (Stage.STARTING, Stage.CLOSED):
+                    self._settle(self._imagine(pool, machine.name), self._room(pool))
 
     def concerns(self, demand: Demand) -> bool:
         flavors = [option.flavor for slot in demand.slots for option in slot.options if not option.refusal]
@@ -74,27 +75,35 @@ class _Packing:
         return served and not demand.uncovered
 
     def seat_lines(self) -> None:
-        """When one member of a shape finds no seat, none would. So this takes as long as the pools are large."""
-        queues = self.state.hierarchy.queues.values()
-        shapes = [shape for queue in queues for shape in queue.line.shapes.values() if self.concerns(shape.demand)]
-        for shape in shapes:
-            shape.queue.tree.index_borrowers()
-        turns = [(shape.queue.line.order(shape.members[0]), 0, shape) for shape in shapes]
+        """Each line in its own order, and between lines by rank."""
+        lines = []
+        for queue in self.state.hierarchy.queues.values():
+            if shapes := [shape for shape in queue.line.shapes.values() if self.concerns(shape.demand)]:
+                queue.tree.index_borrowers()
+                lines.append(self._seat_line(queue.line, shapes))
+        for _ in heapq.merge(*lines):
+            pass
+
+    def _seat_line(self, line: Line, shapes: list[Shape]) -> Iterator[Rank]:
+        """Yields before each turn. When one member of a shape finds no seat none would, so a long line costs little."""
+        turns = [(line.order(shape.members[0]), 0, shape) for shape in shapes]
         heapq.heapify(turns)
-        stuck, unseated = set[Line](), set[Workload]()
+        stuck: list[Workload] = []
         while turns:
             _, position, shape = heapq.heappop(turns)
-            workload, line = shape.members[position], shape.queue.line
-            if line in stuck or (unseated and line.blocker(workload) in unseated):
+            workload = shape.members[position]
+            if any(line.holds_up(first, workload) for first in stuck):
                 continue
-            if not self.seat(workload, shape.demand):
-                unseated.add(workload)
-                if reason := self.result.reasons.pop(workload, None):
-                    self.result.reasons[shape] = reason
-                if line.strict and not Planner(self.state, workload, shape.demand).cap(shape.demand):
-                    stuck.add(line)
-            elif position + 1 < len(shape.members):
-                heapq.heappush(turns, (line.order(shape.members[position + 1]), position + 1, shape))
+            yield workload.rank
+            if self.seat(workload, shape.demand):
+                if position + 1 < len(shape.members):
+                    heapq.heappush(turns, (line.order(shape.members[position + 1]), position + 1, shape))
+                continue
+            if reason := self.result.reasons.pop(workload, None):
+                self.result.reasons[shape] = reason
+            capped = Planner(self.state, workload, shape.demand).cap(shape.demand, self.ahead[shape.queue])
+            if line.may_hold_up(shape) and not capped:
+                stuck.append(workload)
 
     def seat(self, workload: Workload, demand: Demand) -> bool:
         """Machines that are paid for come first, in any flavor. Only then does a pool grow, the first that can."""
@@ -122,7 +131,8 @@ class _Packing:
     def _try(self, planner: Planner, assignment: Assignment, *, grow: bool) -> bool | AwaitingMachines:
         asks = planner.asks(assignment)
         pools = [pool for pool in self.fleets if any(self._suits(pool, assignment, ask) for ask in asks)]
-        victims = None if planner.cap(assignment.demand) else planner.quota_victims(assignment.usage)
+        capped = planner.cap(assignment.demand, self.ahead[planner.queue])
+        victims = None if capped else planner.quota_victims(assignment.usage)
         if victims is None or not victims.rules.keys().isdisjoint(self.trial.gone):
             return bool(pools) and self._reason(pools[0], Growth.NO_QUOTA)
         overlay = dict(self.overlay)
@@ -172,6 +182,12 @@ class _Packing:
         self.imagined[node] = pool
         return node
 
+    def _settle(self, node: Node, free: Amounts) -> None:
+        """Give an imagined node its room in the index, as every placement has to sort the whole overlay."""
+        room = self._room(self.imagined[node])
+        used = {resource: amount - free[resource] for resource, amount in room.items()}
+        self.state.nodes.describe(node, structs.replace(node.spec, allocatable=room, used_by_others=used))
+
     def _grown(self, overlay: Overlay, counts: Mapping[str, int]) -> Overlay:
         grown = dict(overlay)
         for pool, count in counts.items():
@@ -199,20 +215,18 @@ class _Packing:
         return counts
 
     def _take_quota(self, workload: Workload, assignment: Assignment) -> None:
-        queue, user = assignment.demand.queue, workload.spec.user
+        queue = assignment.demand.queue
         queue.charge(assignment.usage, 1)
         self.undo.callback(queue.charge, assignment.usage, -1)
-        queue.holders[workload] = None
-        self.undo.callback(queue.holders.pop, workload)
-        gpus = assignment.demand.total(self.state.settings.gpu)
-        for totals, amount in ((queue.jobs_by_user, 1), (queue.gpus_by_user, gpus)):
-            tally(totals, user, amount)
-            self.undo.callback(tally, totals, user, -amount)
+        self.ahead[queue].append((workload.spec, assignment.demand.total(self.state.settings.gpu)))
 
     def _take_seats(self, workload: Workload, asks: list[Ask], overlay: Overlay, counts: Mapping[str, int]) -> None:
         seats = self._seats(asks, overlay, counts)
         assert seats is not None
-        self.overlay = without(self._grown(overlay, counts), asks, seats)
+        left = without(self._grown(overlay, counts), asks, seats)
+        self.overlay = {node: free for node, free in left.items() if node not in self.imagined}
+        for node in filter(self.imagined.__contains__, left):
+            self._settle(node, left[node])
         for pool, count in counts.items():
             del self.spare[pool][:count]
             self.result.launch[pool] += count

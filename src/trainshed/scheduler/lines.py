@@ -133,6 +133,14 @@ class Line:
         """One that is set aside, and keeps this one from being tried."""
         return None
 
+    def may_hold_up(self, shape: Shape) -> bool:
+        """Whether the shape's members could keep others from being tried, for as long as they cannot start."""
+        return self.strict
+
+    def holds_up(self, stuck: Workload, other: Workload) -> bool:
+        """Whether one such member keeps this workload, which is behind it, from being tried."""
+        return True
+
     def may_displace(self, preemptor: WorkloadSpec, victim: Workload) -> bool:
         """Of two workloads of this queue, if its preemption policy allows it."""
         return True

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_left
+from collections.abc import Sequence
 
 from msgspec import Struct
 
@@ -10,10 +11,20 @@ from trainshed.scheduler import pools, topology
 from trainshed.scheduler.effects import Evict, Preempted, Rule
 from trainshed.scheduler.flavors import Assignment, Demand, Grade, Mark, Resume, Slot, assign
 from trainshed.scheduler.placement import Ask, Seats, Unplaced, place
+from trainshed.scheduler.policies import group_key
 from trainshed.scheduler.preemptor import Preemptor, allows, borrowing_reach
 from trainshed.scheduler.quota import PRESENT, Usage
 from trainshed.scheduler.reasons import Cap, CapReached, Wait
-from trainshed.scheduler.specs import Admission, Cell, FlavorSpec, Place, PodSetAssignment, Preempt, TopologyRequest
+from trainshed.scheduler.specs import (
+    Admission,
+    Cell,
+    FlavorSpec,
+    Place,
+    PodSetAssignment,
+    Preempt,
+    TopologyRequest,
+    WorkloadSpec,
+)
 from trainshed.scheduler.state import State
 from trainshed.scheduler.victims import Search, Trial, Victims
 from trainshed.scheduler.workloads import Phase, Workload
@@ -246,20 +257,23 @@ class Planner:
                 wait = Wait.EXCEEDS_MAX_QUOTA
         return wait
 
-    def cap(self, demand: Demand) -> CapReached | None:
+    def cap(self, demand: Demand, ahead: Sequence[tuple[WorkloadSpec, int]] = ()) -> CapReached | None:
+        """`ahead` are workloads of its queue that count as running too, each with its GPUs."""
         queue, limits, user = self.queue, self.queue.spec.limits, self.spec.user
-        if limits.max_running is not None and len(queue.holders) >= limits.max_running:
-            return CapReached(Cap.RUNNING, limits.max_running, len(queue.holders), 1)
-        if limits.max_running_per_user is not None and queue.jobs_by_user[user] >= limits.max_running_per_user:
-            return CapReached(Cap.RUNNING_PER_USER, limits.max_running_per_user, queue.jobs_by_user[user], 1)
-        if limits.max_gpus_per_user is not None:
-            gpus = demand.total(self.state.settings.gpu)
-            if gpus and queue.gpus_by_user[user] + gpus > limits.max_gpus_per_user:
-                return CapReached(Cap.GPUS_PER_USER, limits.max_gpus_per_user, queue.gpus_by_user[user], gpus)
-        if queue.spec.policy and (
-            over := queue.line.over_cap(self.spec, gpus := demand.total(self.state.settings.gpu))
-        ):
-            return CapReached(Cap.GPUS_PER_GROUP, *over, gpus)
+        if limits.max_running is not None and (used := len(queue.holders) + len(ahead)) >= limits.max_running:
+            return CapReached(Cap.RUNNING, limits.max_running, used, 1)
+        if limits.max_running_per_user is not None:
+            used = queue.jobs_by_user[user] + sum(spec.user == user for spec, _ in ahead)
+            if used >= limits.max_running_per_user:
+                return CapReached(Cap.RUNNING_PER_USER, limits.max_running_per_user, used, 1)
+        if limits.max_gpus_per_user is not None and (gpus := demand.total(self.state.settings.gpu)):
+            used = queue.gpus_by_user[user] + sum(held for spec, held in ahead if spec.user == user)
+            if used + gpus > limits.max_gpus_per_user:
+                return CapReached(Cap.GPUS_PER_USER, limits.max_gpus_per_user, used, gpus)
+        if queue.spec.policy and (gpus := demand.total(self.state.settings.gpu)):
+            more = sum(held for spec, held in ahead if group_key(spec) == group_key(self.spec))
+            if over := queue.line.over_cap(self.spec, gpus + more):
+                return CapReached(Cap.GPUS_PER_GROUP, *over, gpus)
         return None
 
     def asks(self, assignment: Assignment) -> list[Ask]:

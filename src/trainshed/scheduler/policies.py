@@ -51,6 +51,12 @@ class PoolLine(Line):
     def blocker(self, workload: Workload) -> Workload | None:
         return self._blocker(workload, self._stuck())
 
+    def may_hold_up(self, shape: Shape) -> bool:
+        return shape.wait in (None, Wait.QUOTA, Wait.NODES) and self.lane(shape.members[0].spec) is not None
+
+    def holds_up(self, stuck: Workload, other: Workload) -> bool:
+        return self.lane(stuck.spec) == self.lane(other.spec) and self.outranks(stuck, other)
+
     def may_displace(self, preemptor: WorkloadSpec, victim: Workload) -> bool:
         return self.is_aux(preemptor) == self.is_aux(victim.spec)
 

@@ -21,7 +21,7 @@ When a launch fails, send `fleet.failed(error, now)`. When the cloud takes a mac
 Ask again after any change, at `scaling.due`, and after closing a machine.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from msgspec import structs
 
@@ -29,21 +29,21 @@ from trainshed.scheduler.fleets import Fleet, Machine, ProvisionerSpec, Scaling,
 from trainshed.scheduler.forecast import Forecast, forecast, stand_in
 from trainshed.scheduler.matching import untolerated
 from trainshed.scheduler.nodes import Node
-from trainshed.scheduler.specs import Toleration
 from trainshed.scheduler.state import State
 
 _SERVING = (Stage.STARTING, Stage.BUSY, Stage.IDLE, Stage.CLOSED)
 
 
-def scale(state: State) -> dict[str, Scaling]:
-    fleets = reviewed(state)
+def scale(state: State, observed: Iterable[Fleet]) -> dict[str, Scaling]:
+    fleets = reviewed(state, observed)
     expected = forecast(state, fleets)
     return {pool: _scaling(state, fleet, expected) for pool, fleet in sorted(fleets.items())}
 
 
-def reviewed(state: State) -> dict[str, Fleet]:
+def reviewed(state: State, observed: Iterable[Fleet] = ()) -> dict[str, Fleet]:
     """The fleets, with each machine at the stage that its node shows it to have reached."""
-    return {pool: _review(state, fleet) for pool, fleet in state.fleets.items()}
+    fleets = state.fleets | {fleet.spec.pool: fleet for fleet in observed}
+    return {pool: _review(state, fleet) for pool, fleet in fleets.items()}
 
 
 def _review(state: State, fleet: Fleet) -> Fleet:
@@ -95,7 +95,7 @@ def _unfit(spec: ProvisionerSpec, machine: Machine, node: Node | None) -> str:
     for key, value in spec.labels.items():
         if node.spec.labels.get(key) != value:
             return f"node {node.name} lacks the label {key}={value}"
-    if taint := untolerated(node.spec.taints, tuple(Toleration(t.key, t.value, t.effect) for t in spec.taints)):
+    if taint := untolerated(node.spec.taints, ()):
         return f"node {node.name} has the taint {taint.key}"
     for resource, amount in spec.shape.items():
         # Only devices have a domain in their name. Of cpu and memory, every node keeps some for itself.

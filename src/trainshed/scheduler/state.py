@@ -203,7 +203,7 @@ class State:
             queue.charge(usage, sign, PRESENT)
             workload.local.admitted += sign
             for cell, amount in usage.items():
-                tally(workload.local.usage, cell, sign * amount)
+                _tally(workload.local.usage, cell, sign * amount)
             self.changed_locals.add(workload.local)
         if phase is Phase.RUNNING and sign > 0:
             insort(queue.running, workload, key=Workload.victim_rank)
@@ -215,8 +215,8 @@ class State:
             else:
                 del index[workload]
         gpus = sum(amount for cell, amount in usage.items() if cell.resource == self.settings.gpu)
-        tally(queue.jobs_by_user, spec.user, sign)
-        tally(queue.gpus_by_user, spec.user, sign * gpus)
+        _tally(queue.jobs_by_user, spec.user, sign)
+        _tally(queue.gpus_by_user, spec.user, sign * gpus)
         self.changed_queues.add(queue)
 
     def _take_up(self, workload: Workload) -> None:
@@ -242,7 +242,7 @@ class State:
             self.nodes.move_in(node, workload, tenancy)
 
 
-def tally(totals: Counter[Key], key: Key, change: int) -> None:
+def _tally(totals: Counter[Key], key: Key, change: int) -> None:
     totals[key] += change
     if not totals[key]:
         del totals[key]

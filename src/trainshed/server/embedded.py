@@ -36,6 +36,7 @@ from trainshed.server import rest
 from trainshed.server.commands import Commands
 from trainshed.server.credentials import Credentials
 from trainshed.server.desk import Desk
+from trainshed.server.dormancy import DormancyReporter
 from trainshed.server.identity import USER, Identities
 from trainshed.server.policy import ServerPolicy
 from trainshed.server.registry import Registry
@@ -75,7 +76,7 @@ async def serve(home: Path, settings: Settings, on_ready: Callable[[str], None])
         planner = Planner(store, folders, url + REPORT_PATH, f"{Path(sys.executable).parent}:{os.defpath}")
         agent = Agent(store, folders, planner, partial(report_files, credentials, url + REPORT_PATH))
         gangs = GangController(store, LocalSite(store), recorder)
-        quotas = (PoolController(store), BalanceController(store))
+        quotas = (PoolController(store), BalanceController(store), DormancyReporter(store))
         loops = (store, recorder, *quotas, IntakeController(store, recorder), admission, gangs, agent)
 
         registry = Registry(store, ServerPolicy(store, identities.is_admin))

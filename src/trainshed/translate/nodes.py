@@ -56,12 +56,15 @@ def node(obj: Json, tenants: Iterable[Tenant] = (), known: Pools | None = None) 
         unavailable |= dict.fromkeys(other.devices, f"in use by pod {other.pod}")
     # A Node written by hand, as for the simulator, has no conditions.
     ready = (condition(obj, "Ready") or {"status": "True"})["status"] == "True"
+    taints = constraints.taints(dig(obj, "spec", "taints"))
+    # Not left to tolerations, since a pod may tolerate everything.
+    going = any(taint.key == keys.CLOSED for taint in taints)
     return NodeSpec(
         name=name_of(obj),
         allocatable=amounts.parse(dig(obj, "status", "allocatable") or dig(obj, "status", "capacity")),
         labels={keys.HOSTNAME: name_of(obj), **labels_of(obj)},
-        taints=constraints.taints(dig(obj, "spec", "taints")),
-        schedulable=ready and not dig(obj, "spec", "unschedulable") and WHOLE_NODE not in closed,
+        taints=tuple(taint for taint in taints if taint.key != keys.CLOSED),
+        schedulable=ready and not (going or dig(obj, "spec", "unschedulable") or WHOLE_NODE in closed),
         devices=_devices(obj),
         unavailable_devices=unavailable,
         used_by_others=dict(used),

@@ -13,7 +13,7 @@ from trainshed.api.objects import Json, dig, is_deleting, labels_of, name_of
 from trainshed.scheduler import events
 from trainshed.scheduler.events import Event
 from trainshed.scheduler.specs import ClusterQueueSpec, CohortSpec, LocalQueueSpec, StopPolicy
-from trainshed.translate import nodes, pools, queues
+from trainshed.translate import fleets, nodes, pools, queues
 
 UNREADABLE = (Invalid, ValueError, LookupError, TypeError, AttributeError, ArithmeticError)
 """What translating raises for a stored object of the wrong shape, as one from another version may be."""
@@ -118,6 +118,9 @@ class Setup:
                     yield from self._events(kind, "", name, made)
             for node in list(self._nodes.values()):
                 yield from self._on_node(name_of(node), node)
+        fleet = fleets.working_fleet(self._pools[name]) if name in self._pools else None
+        if self._note((kinds.RESOURCE_POOL, "fleet", name), fleet):
+            yield events.FleetChanged(fleet) if fleet else events.FleetRemoved(name)
 
     def _on_node(self, name: str, obj: Json | None) -> Iterator[Event]:
         self._nodes.pop(name, None)

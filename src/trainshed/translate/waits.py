@@ -201,7 +201,7 @@ class Speaker:
         match reason.growth:
             case Growth.STARTING:
                 lately = (f"The last launch failed: {reason.error}",) if reason.error else ()
-                needs = f"It needs {words.count(reason.count, 'machine')} more than are ready."
+                needs = f"It waits for {words.count(reason.count, 'machine')}."
                 return Account(f"Waiting for machines to start in pool {pool}.", (needs, *lately))
             case Growth.FAILING:
                 again = f"The next try is in {duration.render(max(reason.retry_at - self.now, 0))}."

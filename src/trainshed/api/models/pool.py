@@ -108,6 +108,8 @@ class ResourcePoolSpec(Model):
                 yield Cause(key, "is for a pool of whole nodes; remove it, or remove gpus")
         if self.provisioner and self.node_selector == {}:
             yield Cause("nodeSelector", "must tell the pool's own machines from others; give a label, or remove it")
+        if self.provisioner and self.gang_scheduler:
+            yield Cause("gangScheduler", "hides which gangs wait for nodes, so the pool would never grow; remove it")
         if "Aux" in (self.default_for or ()) and not self.max_aux_per_node:
             yield Cause("maxAuxPerNode", "is 0, so no job without GPUs could run; raise it, or take Aux off defaultFor")
         if self.cohort_name == keys.SHARED:

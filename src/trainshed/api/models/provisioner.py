@@ -7,7 +7,7 @@ from msgspec import Meta
 from trainshed.api import duration
 from trainshed.api.errors import Cause
 from trainshed.api.model import Faults, Model, Open, checked, matching, parsed_by
-from trainshed.api.models.meta import Amounts, Count, Duration, Labels, Name, Positive, Reference, Text
+from trainshed.api.models.meta import Amounts, Count, Duration, Labels, Name, Positive, Reference, Text, Time
 
 Word = Annotated[str, Meta(min_length=1, max_length=1024)]
 Program = Annotated[list[Text], Meta(min_length=1)]
@@ -77,14 +77,20 @@ class Gcp(Model):
     service_account: Word | None = None
     """The e-mail address of the account that the machines run as."""
     scopes: list[Word] | None = None
-    name_prefix: Word | None = None
+    name_prefix: (
+        Annotated[str, matching("[a-z][-a-z0-9]*", 'a lower-case letter, then those, digits and "-"', 30)] | None
+    ) = None
     labels: dict[str, str] | None = None
     endpoint: Endpoint | None = None
     """Instead of Compute Engine's own."""
 
+    def faults(self) -> Faults:
+        if self.scopes and not self.service_account:
+            yield Cause("scopes", 'are those of a service account; set serviceAccount, which may be "default"')
+
 
 class Command(Model):
-    """The site's own programs, each with its first arguments. No shell reads them."""
+    """Programs in the operator's `--pool-programs` folder, each with its first arguments. No shell reads them."""
 
     launch: Program
     list: Program
@@ -100,7 +106,7 @@ class Provisioner(Model, kw_only=True):
     startup_timeout: Period = "20m"
     """A machine that has not joined the cluster after this long is ended."""
     launch_error_timeout: Duration | None = None
-    """The longest pause between launches that fail."""
+    """The longest pause between launches that fail. If absent, 10m."""
     node_shape: NodeShape
     spot: bool = False
     """Cheaper machines, which the cloud may take back."""
@@ -111,6 +117,12 @@ class Provisioner(Model, kw_only=True):
     aws: Aws | None = None
     gcp: Gcp | None = None
     command: Command | None = None
+
+    @property
+    def location(self) -> str:
+        if self.gcp:
+            return f"gcp {self.gcp.project}/{self.gcp.zone}"
+        return f"aws {self.aws.region}" if self.aws else self.type
 
     def faults(self) -> Faults:
         if self.min_instances > self.max_instances:
@@ -124,5 +136,30 @@ class Provisioner(Model, kw_only=True):
             yield Cause("aws.spotMaxPrice", "is for spot machines only; set spot to true, or remove it")
 
 
+class MachineStatus(Model):
+    name: str
+    state: Literal["Starting", "Busy", "Idle", "Closed", "Lost", "Reclaimed", "Ending"]
+    since: Time
+    node: str | None = None
+
+
+class LaunchFailure(Model):
+    error: str
+    at: Time
+    in_a_row: Positive
+
+
 class ProvisionerStatus(Open):
     """The pool's machines, and how the last launch went."""
+
+    counts: dict[str, Count] | None = None
+    """How many machines are in each state."""
+    machines: list[MachineStatus] | None = None
+    requested: list[str] | None = None
+    """Names for machines that may or may not have been launched. The next launches use them again."""
+    failure: LaunchFailure | None = None
+    measured: Amounts | None = None
+    """What an idle machine really had free. It stands in for the nodeShape until the spec changes."""
+    observed_generation: Count | None = None
+    location: str | None = None
+    """Where the machines are."""

@@ -50,6 +50,9 @@ _GRANTS = (
     # Those of a pool that is gone, or that a namespace may no longer use.
     _Grant(OPERATOR, "delete", (kinds.RESOURCE_FLAVOR, kinds.CLUSTER_QUEUE, kinds.LOCAL_QUEUE)),
     _Grant(OPERATOR, "update patch", [kinds.RESOURCE_POOL], "status"),
+    # For pools that grow: a pool's finalizer, and closing and deleting the nodes of its machines.
+    _Grant(OPERATOR, "update", [kinds.RESOURCE_POOL]),
+    _Grant(OPERATOR, "update delete", [kinds.NODE]),
     _Grant(OPERATOR, "create", _COMPANIONS),
     # To tell a job's own from a namesake's.
     _Grant(OPERATOR, "get", (kinds.SERVICE, kinds.CONFIG_MAP)),
