@@ -7,8 +7,8 @@ so this takes a cluster of its own.
 import json
 
 import pytest
-from tests.kubernetes.lab import HOME, Lab, document, eventually, manifests, operator_process
 
+from tests.kubernetes.lab import HOME, Lab, document, eventually, manifests, operator_process
 from tests.kubernetes.testcluster import started
 from trainshed.api import keys
 from trainshed.api.record import Outcome

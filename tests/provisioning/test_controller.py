@@ -13,6 +13,7 @@ from trainshed.api.objects import condition, dig, with_metadata
 from trainshed.controllers import pools
 from trainshed.controllers.feasibility import Feasibility
 from trainshed.controllers.provisioning import PERIOD, PROVISIONING, ProvisioningController
+from trainshed.server.pools import listing
 from trainshed.translate import status
 
 IDLE, STARTUP = 60, 600
@@ -144,7 +145,7 @@ async def test_a1_a_pool_goes_from_no_machines_to_a_gang_and_back(site, lab):
     await site.boot(first)
     await site.round()
     await site.round(after=300)
-    assert site.counts() == {"Starting": 1, "Idle": 1}
+    assert site.counts() == listing(lab.store)[0]["machines"] == {"Starting": 1, "Idle": 1}
     await site.boot(second)
     await site.round()
     assert (lab.running, site.counts()) == ({"gang"}, {"Busy": 2})

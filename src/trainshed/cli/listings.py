@@ -87,6 +87,7 @@ def pools(output: str) -> None:
         "POOL": lambda pool: pool["name"],
         "POLICY": lambda pool: pool["policy"] + (", preempts" if pool["preemption"] else ""),
         "NODES": lambda pool: f"{pool['nodes']} of {pool['max_nodes']}" if pool["max_nodes"] else pool["nodes"],
+        "MACHINES": lambda pool: ", ".join(f"{n} {state.lower()}" for state, n in pool["machines"].items()),
         "GPUS": lambda pool: f"{pool['used_gpus']}/{pool['gpus']}",
         "RUNNING": lambda pool: pool["running"],
         "WAITING": lambda pool: pool["waiting"],

@@ -40,6 +40,7 @@ def listing(cluster: Cluster) -> list[Json]:
                 "fit": fields["placement"]["fittingPolicy"],
                 "nodes": len(held),
                 "max_nodes": dig(fields, "provisioner", "maxInstances"),
+                "machines": dig(pool, "status", "provisioner", "counts", default={}),
                 "gpus": pools.gpus_in(held),
                 "used_gpus": used[name],
                 "running": running[name],
