@@ -10,13 +10,31 @@ import pytest
 from tests.shed import eventually, opened
 
 STAND_IN_NVML = """
-NVML_ERROR_LIBRARY_NOT_FOUND = 12
-class NVMLError(Exception): pass
+import json
+from pathlib import Path
+from types import SimpleNamespace
+NVML_ERROR_NOT_SUPPORTED, NVML_ERROR_NO_PERMISSION = 3, 4
+NVML_ERROR_LIBRARY_NOT_FOUND, NVML_ERROR_FUNCTION_NOT_FOUND = 12, 13
+NVML_MEMORY_ERROR_TYPE_UNCORRECTED, NVML_VOLATILE_ECC = 1, 0
+class NVMLError(Exception):
+    def __init__(self, value): self.value = value
+    def __str__(self): return {15: "GPU is lost"}[self.value]
 def nvmlInit(): pass
 def nvmlShutdown(): pass
 def nvmlDeviceGetCount(): return len(UUIDS)
 def nvmlDeviceGetHandleByIndex(index): return index
 def nvmlDeviceGetUUID(handle): return UUIDS[handle]
+def nvmlDeviceGetHandleByUUID(uuid):
+    if _state(uuid).get("lost"): raise NVMLError(15)
+    return uuid
+def nvmlDeviceGetComputeRunningProcesses(handle):
+    return [SimpleNamespace(pid=pid) for pid in _state(handle).get("pids", ()) if Path(f"/proc/{pid}").exists()]
+def nvmlDeviceGetTotalEccErrors(handle, errorType, counterType):
+    if "ecc" not in _state(handle): raise NVMLError(NVML_ERROR_NOT_SUPPORTED)
+    return _state(handle)["ecc"]
+def _state(uuid):
+    path = Path(__file__).with_name(uuid)
+    return json.loads(path.read_text()) if path.exists() else {}
 """
 
 

@@ -92,6 +92,13 @@ MACHINE = "trainshed.dev/machine"
 CLOSED = "trainshed.dev/closed"
 """A taint on such a Node: its machine is about to go, so it takes no new work."""
 
+FENCES = "trainshed.dev/fences"
+"""On the embedded Node, JSON: the processes that survived SIGKILL, and the GPUs that wait for them to go."""
+ENFORCED = "trainshed.dev/enforced"
+"""On the embedded Node: the resources to which it holds a job, separated by commas."""
+
+TERMINAL = "TRAINSHED_TERMINAL"
+"""A variable that marks the container which waits for the terminal of `trainshed run -it`."""
 RSH = "TRAINSHED_RSH"
 """A variable that marks the container in which the embedded node runs what `trainshed-rsh` sends to the pod."""
 

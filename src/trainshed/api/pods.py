@@ -12,6 +12,12 @@ def has_ended(pod: Json) -> bool:
     return dig(pod, "status", "phase") in ("Succeeded", "Failed")
 
 
+def container_statuses(pod: Json) -> list[Json]:
+    return [
+        s for field in ("initContainerStatuses", "containerStatuses") for s in dig(pod, "status", field, default=())
+    ]
+
+
 def devices_of(pod_or_node: Json) -> list[str]:
     return [device for device in annotations_of(pod_or_node).get(keys.DEVICES, "").split(",") if device]
 

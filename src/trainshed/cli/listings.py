@@ -110,6 +110,8 @@ def nodes(output: str) -> None:
         "GPUS": lambda node: f"{node['used_gpus']}/{node['gpus']}",
         "CPUS": lambda node: f"{node['used_cpus']:g}/{node['cpus']:g}",
         "MEMORY": lambda node: f"{node['used_memory'] / 2**30:.0f}/{node['memory'] / 2**30:.0f} GiB",
+        "ENFORCED": lambda node: ",".join(node["enforced"]),
+        "ADVISORY": lambda node: ",".join(node["advisory"]),
         "NOTE": lambda node: "; ".join(
             f"GPU {d['id']} is {d['unavailable']}" for d in node["devices"] if d["unavailable"]
         ),

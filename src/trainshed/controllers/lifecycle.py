@@ -19,7 +19,7 @@ from trainshed import jobs
 from trainshed.api import duration, keys
 from trainshed.api.objects import Json, annotations_of, dig, is_deleting, labels_of, name_of, seconds_of, true_condition
 from trainshed.api.placement import placement_of
-from trainshed.api.pods import has_ended
+from trainshed.api.pods import container_statuses, has_ended
 from trainshed.api.record import Attempt, Ending, Outcome, Record, State
 from trainshed.controllers import stalls
 from trainshed.jobs import Assessment, Failed, Gang, Retry
@@ -147,6 +147,8 @@ def _verdict(record: Record, attempt: Attempt, scene: Scene) -> Ending | None:
         what = f"was taken from its node: {taken.get('message') or taken.get('reason')}"
     elif deleted:
         what = "was deleted"
+    elif _ran_out_of_memory(pod):
+        what = "ran out of memory and was killed; ask for more, as with `trainshed run --memory`"
     elif explained := dig(pod, "status", "message"):
         what = f"{'was lost' if cause == 'Lost' else 'could not run'}: {explained}"
     else:
@@ -163,6 +165,10 @@ def _verdict(record: Record, attempt: Attempt, scene: Scene) -> Ending | None:
         spends_retry=spends,
         final=not spends and verdict.retry is not Retry.FREE,
     )
+
+
+def _ran_out_of_memory(pod: Json) -> bool:
+    return any(dig(status, "state", "terminated", "reason") == "OOMKilled" for status in container_statuses(pod))
 
 
 def _interruption(record: Record, scene: Scene) -> Ending | None:

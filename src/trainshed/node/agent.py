@@ -1,11 +1,12 @@
 """The embedded kubelet: gives each Pod a supervisor, or adopts the one that it has, and reports its status."""
 
 import asyncio
-import json
 import logging
-import shutil
+import math
+import os
 import signal
 import socket
+import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
@@ -14,7 +15,7 @@ from pathlib import Path
 import psutil
 
 from trainshed.api import keys
-from trainshed.api.kinds import NODE, POD, VOLUME_CLAIM
+from trainshed.api.kinds import POD, VOLUME_CLAIM, WORKLOAD
 from trainshed.api.objects import (
     Json,
     annotations_of,
@@ -24,28 +25,25 @@ from trainshed.api.objects import (
     name_of,
     seconds_of,
     uid_of,
-    with_annotations,
 )
 from trainshed.api.pods import devices_of, grace_of, has_ended
 from trainshed.cluster.interface import Change
 from trainshed.cluster.store import Store
 from trainshed.files import replace_file, socket_address
-from trainshed.node import gpus
+from trainshed.node import cgroups, doors, gpus
 from trainshed.node.claims import Unclaimed
-from trainshed.node.environment import CannotStart
 from trainshed.node.folders import Folders
+from trainshed.node.gpuwatch import TAKEN, GpuWatch
 from trainshed.node.launcher import Launcher
 from trainshed.node.logfile import log_folder
 from trainshed.node.logs import Log
-from trainshed.node.plan import Report
+from trainshed.node.plan import KILL_PATIENCE, CannotStart, Plan, Report
 from trainshed.node.planner import Planner
 from trainshed.node.processes import survivors
 from trainshed.node.status import pod_status
+from trainshed.node.trash import Trash
 
 log = logging.getLogger(__name__)
-
-CLAIM_POLL = 1.0
-TAKEN = "in use by another Trainshed server"
 
 
 @dataclass
@@ -65,23 +63,25 @@ class Agent:
         self._store, self._folders, self._planner, self._credentials = store, folders, planner, credentials
         self._live: dict[str, _Live] = {}
         self._unclaimed = Unclaimed(store, folders)
+        self._trash, self._watch = Trash(store), GpuWatch(store, self._held_gpus)
         self._tasks = asyncio.TaskGroup()
 
     async def run(self) -> None:
         self._launcher = Launcher()
         try:
             async with self._tasks:
-                self._folders.pods.mkdir(exist_ok=True)
+                self._folders.passage(self._folders.pods)
                 known = {uid_of(pod) for pod in self._store.all(POD)}
                 for folder in self._folders.pods.iterdir():
                     if folder.name not in known:
-                        self._tasks.create_task(self._discard(folder))
+                        self._trash.add(folder)
                 self._store.subscribe(POD, self._on_pod)
                 self._store.subscribe(VOLUME_CLAIM, self._on_claim)
+                self._store.subscribe(WORKLOAD, self._on_workload)
                 self._discard_unclaimed()
-                while self._publish_claims():
-                    await asyncio.sleep(CLAIM_POLL)
-                await asyncio.Future()
+                self._tasks.create_task(self._trash.run())
+                self._watch.publish()
+                await self._watch.run()
         finally:
             self._launcher.close()
 
@@ -111,7 +111,7 @@ class Agent:
             live.pod = pod
             live.wake.set()
         elif change.deleted:
-            self._tasks.create_task(self._discard(self._folders.pod(pod)))
+            self._trash.add(self._folders.pod(pod))
         elif not has_ended(pod) and dig(pod, "spec", "nodeName"):
             live = self._live[uid_of(pod)] = _Live(pod)
             self._tasks.create_task(self._see_through(live))
@@ -123,11 +123,12 @@ class Agent:
 
     def _discard_unclaimed(self) -> None:
         for folder in self._unclaimed.take(live.pod for live in self._live.values()):
-            self._tasks.create_task(self._discard(folder))
+            self._trash.add(folder)
 
-    async def _discard(self, folder: Path) -> None:
-        await self._store.durable()
-        await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
+    def _on_workload(self, change: Change) -> None:
+        if change.deleted and keys.JOB_UID in labels_of(change.obj):
+            with suppress(OSError):  # A checkpoint folder with anything in it stays.
+                self._folders.checkpoints_of(change.obj).rmdir()
 
     async def _see_through(self, live: _Live) -> None:
         try:
@@ -135,10 +136,16 @@ class Agent:
         except Exception as error:
             log.exception("could not run pod %s", name_of(live.pod))
             report = await self._clear_up(live.pod, Report(reason="StartError", message=str(error)))
+        if report.survivors:
+            await self._watch.fence(live.pod, report)
         del self._live[uid_of(live.pod)]
+        if report.survivors:
+            self._watch.publish()
+        elif not live.refusal:
+            self._watch.release(devices_of(live.pod))
         if (scratch := self._folders.scratch(live.pod)).exists():
             self._folders.host(live.pod, live.pod["spec"].get("hostname", "")).unlink(missing_ok=True)
-            self._tasks.create_task(self._discard(scratch))
+            self._trash.add(scratch)
             self._discard_unclaimed()
         await self._write_status(live.pod, report)
 
@@ -166,12 +173,14 @@ class Agent:
             try:
                 claims = [stack.enter_context(gpus.claim(d)) for d in devices_of(live.pod) if gpus.is_real(d)]
             except OSError:
-                self._refuse_gang(live.pod)
-            # The rest of the gang makes its claims meanwhile, so that it starts whole or not at all.
+                self._refuse_gang(live.pod, TAKEN)
+            if obstacle := await self._watch.obstacle(devices_of(live.pod)):
+                self._refuse_gang(live.pod, obstacle)
+            # The rest of the gang makes its checks meanwhile, so that it starts whole or not at all.
             await asyncio.sleep(0)
             await self._store.durable()
             if live.refusal:
-                self._publish_claims()
+                self._watch.publish()
                 raise _NotStarted("UnexpectedAdmissionError", live.refusal)
             if _stop_grace(live.pod) is not None:
                 raise _NotStarted("Stopped", "stopped before it started")
@@ -179,9 +188,7 @@ class Agent:
                 plan = await self._planner.plan(live.pod)
             except CannotStart as error:
                 raise _NotStarted("StartError", str(error)) from error
-            self._folders.work(live.pod).mkdir(parents=True, exist_ok=True)
-            self._folders.checkpoints_of(live.pod).mkdir(parents=True, exist_ok=True)
-            self._write_credentials(live.pod)
+            self._provide(live.pod, plan)
             listener = stack.enter_context(socket.socket(socket.AF_UNIX))
             (plan.folder / "socket").unlink(missing_ok=True)
             with socket_address(plan.folder) as address:
@@ -192,25 +199,49 @@ class Agent:
             self._launcher.launch(plan, listener, claims)
             return connection
 
-    def _refuse_gang(self, pod: Json) -> None:
+    def _refuse_gang(self, pod: Json, obstacle: str) -> None:
         for other in self._live.values():
             if labels_of(other.pod).get(keys.JOB_UID) == labels_of(pod).get(keys.JOB_UID):
-                other.refusal = f"one of its GPUs is {TAKEN}"
+                other.refusal = f"one of its GPUs is {obstacle}"
 
-    def _write_credentials(self, pod: Json) -> None:
-        control = self._folders.control(pod)
-        control.mkdir(exist_ok=True)
-        for name, content in self._credentials(pod).items():
-            replace_file(control / name, content, sync=False)
+    def _provide(self, pod: Json, plan: Plan) -> None:
+        """Make what lies in the server's own folders."""
+        folders = self._folders
+        needs_scratch = plan.entries or any(container.mounts for container in plan.containers)
+        for folder in (
+            folders.work(pod),
+            folders.checkpoints_of(pod),
+            *plan.claims,
+            *[plan.scratch] * bool(needs_scratch),
+        ):
+            folders.give(folder, plan.account)
+        links = {folders.claimed(pod) / claim.name: claim for claim in plan.claims}
+        if any(container.serves_rsh for container in plan.containers):
+            links[folders.host(pod, pod["spec"]["hostname"])] = plan.folder / doors.RSH
+        for link, target in links.items():
+            folders.passage(link.parent)
+            link.unlink(missing_ok=True)
+            link.symlink_to(target)
+        folders.passage(folders.control(pod))
+        self._tell(pod, self._credentials(pod))
+
+    def _tell(self, pod: Json, files: dict[str, bytes]) -> None:
+        """Write to the pod's control folder, which stays the server's. The files are the job's user's."""
+        user = self._folders.work(pod).stat()
+        for name, content in files.items():
+            replace_file(path := self._folders.control(pod) / name, content, sync=False)
+            os.chown(path, user.st_uid, -1)
 
     async def _follow(self, live: _Live, connection: socket.socket) -> None:
         """Pass orders to the supervisor and its news to the store, until it ends."""
         folder, loop = self._folders.pod(live.pod), asyncio.get_running_loop()
         if Report.load(folder):
-            self._write_credentials(live.pod)  # The server's port may have changed since.
+            with suppress(OSError):  # The server's port may have changed since.
+                self._tell(live.pod, self._credentials(live.pod))
         connection.setblocking(False)
         loop.add_reader(connection, live.wake.set)
         given: tuple[str | None, float | None] = (None, None)
+        overdue = math.inf
         try:
             while _is_open(connection) and not (report := Report.load(folder) or Report()).done:
                 live.wake.clear()
@@ -220,37 +251,41 @@ class Agent:
                 if orders != given:
                     await self._store.durable()
                     given = orders
+                    # A supervisor can hang, as on a dead file server. What it has started is then ended from here.
+                    overdue = min(overdue, math.inf if grace is None else loop.time() + grace + 3 * KILL_PATIENCE)
                     with suppress(OSError):
                         if grace is not None:
                             connection.send(b"%f\n" % grace)
                         if notice is not None:
-                            replace_file(self._folders.control(live.pod) / "notice", notice.encode(), sync=False)
-                await live.wake.wait()
+                            self._tell(live.pod, {"notice": notice.encode()})
+                async with asyncio.timeout_at(overdue if overdue < math.inf else None):
+                    await live.wake.wait()
+        except TimeoutError:
+            log.warning("the supervisor of pod %s does not answer", name_of(live.pod))
         finally:
             loop.remove_reader(connection)
 
     async def _clear_up(self, pod: Json, report: Report) -> Report:
         """Kill what an unsupervised pod left, so that its GPUs are not offered while it still runs."""
         identities = {run.identity for run in report.runs.values()}
-        while left := await asyncio.to_thread(survivors, uid_of(pod), identities):
+        give_up = time.monotonic() + KILL_PATIENCE
+        while left := await asyncio.to_thread(survivors, uid_of(pod), identities, report.cgroups):
+            if time.monotonic() > give_up:
+                report.survivors = [process.identity for process in left]
+                break
             identities |= {process.identity for process in left}
             for process in left:
                 process.send(signal.SIGKILL)
             await asyncio.sleep(0.05)
+        cgroups.remove(report.cgroups)
         report.done = True
         return report
 
     async def _write_status(self, pod: Json, report: Report) -> None:
         await self._store.modify(POD, pod, lambda latest: latest | {"status": pod_status(latest, report)}, status=True)
 
-    def _publish_claims(self) -> bool:
-        """Tell the scheduler which GPUs other servers hold. Returns whether there are real GPUs to watch."""
-        (node,) = self._store.all(NODE)
-        real = set(filter(gpus.is_real, devices_of(node)))
-        ours = {device for live in self._live.values() if not live.refusal for device in devices_of(live.pod)}
-        taken = dict.fromkeys(sorted(real & gpus.claimed() - ours), TAKEN) if real else {}
-        self._store.replace(NODE, with_annotations(node, {keys.UNAVAILABLE_DEVICES: json.dumps(taken)}))
-        return bool(real)
+    def _held_gpus(self) -> set[str]:
+        return {device for live in self._live.values() if not live.refusal for device in devices_of(live.pod)}
 
 
 class _NotStarted(Exception):

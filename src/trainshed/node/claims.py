@@ -23,7 +23,6 @@ class Unclaimed:
         """Those that none of these pods mounts."""
         if not self._left:
             return set()
-        volumes = (volume for pod in running for volume in self._folders.volumes(pod).glob("*"))
-        unused = self._left - {volume.readlink() for volume in volumes if volume.is_symlink()}
+        unused = self._left - {link.readlink() for pod in running for link in self._folders.claimed(pod).glob("*")}
         self._left -= unused
         return unused

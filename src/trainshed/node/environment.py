@@ -5,12 +5,13 @@ import json
 import math
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from trainshed.api import quantity
 from trainshed.api.kinds import CONFIG_MAP, NODE, SECRET, Kind
-from trainshed.api.objects import Json, dig, namespace_of
+from trainshed.api.objects import Json, dig, namespace_of, owner_of
 from trainshed.cluster.interface import Cluster
+from trainshed.node.plan import CannotStart
 
 LOOPBACK = "127.0.0.1"
 
@@ -18,8 +19,22 @@ _REFERENCE = re.compile(r"\$(?:\$|\(([^)]*)\))")
 _SUBSCRIPT = re.compile(r"metadata\.(labels|annotations)\['(.*)'\]")
 
 
-class CannotStart(Exception):
-    """The pod needs something that is not there."""
+class Belongings:
+    """The objects that one user's pods may use: their own, and administrators' ConfigMaps."""
+
+    def __init__(self, cluster: Cluster, user: str, is_admin: Callable[[str], bool]) -> None:
+        self._cluster, self._user, self._is_admin = cluster, user, is_admin
+
+    def get(self, kind: Kind, name: str, namespace: str = "") -> Json | None:
+        obj = self._cluster.get(kind, name, namespace)
+        if (
+            obj
+            and kind.namespaced
+            and (owner := owner_of(obj)) != self._user
+            and not (kind is CONFIG_MAP and self._is_admin(owner))
+        ):
+            raise CannotStart(f"{kind.name} \"{name}\" is {owner}'s, and a job may use only its owner's")
+        return obj
 
 
 def missing(kind: Kind, name: str, pod: Json) -> CannotStart:
@@ -31,16 +46,16 @@ def expand(text: str, variables: Mapping[str, str]) -> str:
     return _REFERENCE.sub(lambda m: "$" if m[1] is None else variables.get(m[1], m[0]), text)
 
 
-def declared_variables(cluster: Cluster, pod: Json, container: Json) -> dict[str, str]:
+def declared_variables(belongings: Belongings, pod: Json, container: Json) -> dict[str, str]:
     variables: dict[str, str] = {}
     for source in container.get("envFrom") or ():
         for kind, reference in ((CONFIG_MAP, source.get("configMapRef")), (SECRET, source.get("secretRef"))):
             if reference:
-                values = contents(cluster, kind, pod, reference["name"], optional=reference.get("optional", False))
+                values = contents(belongings, kind, pod, reference["name"], optional=reference.get("optional", False))
                 variables |= {source.get("prefix", "") + key: os.fsdecode(value) for key, value in values.items()}
     for entry in container.get("env") or ():
         if source := entry.get("valueFrom"):
-            value = value_from(cluster, pod, container, source)
+            value = value_from(belongings, pod, container, source)
         else:
             value = expand(entry.get("value") or "", variables)
         if value is not None:
@@ -48,9 +63,9 @@ def declared_variables(cluster: Cluster, pod: Json, container: Json) -> dict[str
     return variables
 
 
-def contents(cluster: Cluster, kind: Kind, pod: Json, name: str, *, optional: bool) -> dict[str, bytes]:
+def contents(belongings: Belongings, kind: Kind, pod: Json, name: str, *, optional: bool) -> dict[str, bytes]:
     """What a ConfigMap or Secret of the pod's namespace holds."""
-    obj = cluster.get(kind, name, namespace_of(pod))
+    obj = belongings.get(kind, name, namespace_of(pod))
     if obj is None:
         if optional:
             return {}
@@ -71,27 +86,27 @@ def field_value(pod: Json, path: str) -> str:
     return str(dig(pod, *path.split("."), default=""))
 
 
-def value_from(cluster: Cluster, pod: Json, container: Json, source: Json) -> str | None:
+def value_from(belongings: Belongings, pod: Json, container: Json, source: Json) -> str | None:
     if reference := source.get("fieldRef"):
         return field_value(pod, reference["fieldPath"])
     if reference := source.get("resourceFieldRef"):
-        return _resource_value(cluster, pod, container, reference)
+        return _resource_value(belongings, pod, container, reference)
     kind = CONFIG_MAP if "configMapKeyRef" in source else SECRET
     reference = source.get("configMapKeyRef") or source.get("secretKeyRef")
     if not reference:
         raise CannotStart(f"a variable cannot be taken from {', '.join(source)} on this machine")
     optional = reference.get("optional", False)
-    value = contents(cluster, kind, pod, reference["name"], optional=optional).get(reference["key"])
+    value = contents(belongings, kind, pod, reference["name"], optional=optional).get(reference["key"])
     if value is None and not optional:
         raise CannotStart(f'{kind.name} "{reference["name"]}" has no key {reference["key"]}')
     return None if value is None else os.fsdecode(value)
 
 
-def _resource_value(cluster: Cluster, pod: Json, container: Json, reference: Json) -> str:
+def _resource_value(belongings: Belongings, pod: Json, container: Json, reference: Json) -> str:
     bound, _, resource = reference["resource"].partition(".")
     container = next((c for c in pod["spec"]["containers"] if c["name"] == reference.get("containerName")), container)
     amount = dig(container, "resources", bound, resource) or dig(container, "resources", "limits", resource)
     if amount is None and bound == "limits":
-        amount = dig(cluster.get(NODE, pod["spec"]["nodeName"]), "status", "allocatable", resource)
+        amount = dig(belongings.get(NODE, pod["spec"]["nodeName"]), "status", "allocatable", resource)
     divisor = quantity.parse(reference.get("divisor") or 1, resource) or quantity.parse(1, resource)
     return str(math.ceil(quantity.parse(amount or 0, resource) / divisor))

@@ -2,7 +2,10 @@
 
 import logging
 import socket
+from collections.abc import Callable, Iterable
+from functools import cache
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import pynvml
 
@@ -33,6 +36,55 @@ def devices(declared: int | None) -> list[str]:
     """The ids to hand out. Those declared beyond the real GPUs are indices, which name no card."""
     real = discover()
     return real if declared is None else [*real[:declared], *map(str, range(len(real), declared))]
+
+
+class Finding(NamedTuple):
+    fault: str = ""
+    pids: tuple[int, ...] = ()
+    """The processes that compute on it. A display server does not, and so leaves its GPU free."""
+
+    @property
+    def obstacle(self) -> str:
+        """Why it cannot be handed out, given that no job of ours holds it."""
+        if self.fault:
+            return f"unhealthy: {self.fault}"
+        return f"busy with process {min(self.pids)}, which is not a job's on that GPU" if self.pids else ""
+
+
+def inspect(uuids: Iterable[str]) -> dict[str, Finding]:
+    return {uuid: _inspect(uuid) for uuid in uuids}
+
+
+def _inspect(uuid: str) -> Finding:
+    try:
+        _open_driver()
+        card = pynvml.nvmlDeviceGetHandleByUUID(uuid)
+        pids = tuple(p.pid for p in _where_supported(pynvml.nvmlDeviceGetComputeRunningProcesses, card) or ())
+        since_reset = pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC
+        if _where_supported(pynvml.nvmlDeviceGetTotalEccErrors, card, *since_reset):
+            return Finding("its memory has had errors that could not be corrected, and it needs a reset", pids)
+    except pynvml.NVMLError as error:
+        return Finding(str(error))
+    return Finding(pids=pids)
+
+
+@cache
+def _open_driver() -> None:
+    """Once, because without persistence mode it takes seconds."""
+    pynvml.nvmlInit()
+
+
+def _where_supported(query: Callable[..., Any], *arguments: object) -> Any:
+    try:
+        return query(*arguments)
+    except pynvml.NVMLError as error:
+        if error.value in (
+            pynvml.NVML_ERROR_NOT_SUPPORTED,
+            pynvml.NVML_ERROR_NO_PERMISSION,
+            pynvml.NVML_ERROR_FUNCTION_NOT_FOUND,
+        ):
+            return None
+        raise
 
 
 def is_real(device: str) -> bool:

@@ -9,7 +9,7 @@ import socket
 import subprocess
 import traceback
 
-from trainshed.node.plan import Plan, bare_program
+from trainshed.node.plan import Plan, bare_environment, bare_program
 from trainshed.node.supervisor import Supervisor
 
 MOST_DESCRIPTORS = 253
@@ -30,7 +30,7 @@ class Launcher:
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 cwd="/",
-                env={name: value for name, value in os.environ.items() if name == "LD_LIBRARY_PATH"},
+                env=bare_environment(),
                 start_new_session=True,
             )
 

@@ -13,6 +13,7 @@ import psutil
 from trainshed.api import keys, quantity
 from trainshed.api.objects import Json, with_condition
 from trainshed.node import gpus
+from trainshed.node.cgroups import Cgroups
 
 MOST_PODS = 1000
 
@@ -23,11 +24,13 @@ class Machine:
     memory: int
     disk: int
     devices: list[str]
+    cgroups: Cgroups
 
     @classmethod
     def measure(cls, home: Path, *, declared_gpus: int | None, declared_cpus: int | None) -> "Machine":
         cpus = declared_cpus or len(os.sched_getaffinity(0))
-        return cls(cpus, psutil.virtual_memory().total, shutil.disk_usage(home).total, gpus.devices(declared_gpus))
+        memory, disk = psutil.virtual_memory().total, shutil.disk_usage(home).total
+        return cls(cpus, memory, disk, gpus.devices(declared_gpus), Cgroups.find())
 
     def node(self, old: Json | None, now: float) -> Json:
         """The Node, keeping the name that it had and whatever labels and taints an administrator gave it."""
@@ -40,7 +43,8 @@ class Machine:
         capacity = {resource: quantity.render(amount, resource) for resource, amount in amounts.items()}
         metadata = metadata | {
             "labels": metadata.get("labels", {}) | labels,
-            "annotations": metadata.get("annotations", {}) | {keys.DEVICES: ",".join(self.devices)},
+            "annotations": metadata.get("annotations", {})
+            | {keys.DEVICES: ",".join(self.devices), keys.ENFORCED: ",".join(self.cgroups.enforced)},
         }
         status = node.get("status", {}) | {"capacity": capacity, "allocatable": capacity}
         return with_condition(node | {"metadata": metadata, "status": status}, "Ready", True, "Ready", "", now)

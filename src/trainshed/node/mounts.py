@@ -22,10 +22,12 @@ _RESTRICTIONS = os.ST_NOSUID | os.ST_NODEV | os.ST_NOEXEC
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
-def isolate() -> None:
+def isolate(*, may_map_user: bool = True) -> None:
     """Give this process mounts of its own. The machine's later mounts still reach it; its own reach nobody."""
     user, group = os.geteuid(), os.getegid()
-    if _libc.unshare(_NEW_MOUNTS):
+    if not may_map_user:
+        _check(_libc.unshare(_NEW_MOUNTS), "making a mount namespace")
+    elif _libc.unshare(_NEW_MOUNTS):
         _check(_libc.unshare(_NEW_USERS | _NEW_MOUNTS), "making a mount namespace")
         Path("/proc/self/setgroups").write_text("deny")
         Path("/proc/self/uid_map").write_text(f"{user} {user} 1")
@@ -33,9 +35,9 @@ def isolate() -> None:
     _mount("", "/", _SLAVE | _RECURSIVE)
 
 
-def join(pid: int) -> None:
+def join(pid: int, *namespaces: str) -> None:
     """See the file system as that process does. It must be a child of the supervisor that has not been reaped."""
-    for kind in ("user", "mnt"):
+    for kind in namespaces:
         with open(f"/proc/{pid}/ns/{kind}") as theirs:
             if os.fstat(theirs.fileno()).st_ino != os.stat(f"/proc/self/ns/{kind}").st_ino:
                 _check(_libc.setns(theirs.fileno(), 0), "entering the container's mounts")

@@ -6,9 +6,8 @@ from pathlib import Path
 
 from trainshed.api import keys
 from trainshed.api.objects import Json, labels_of
-from trainshed.node import rsh
 from trainshed.node.folders import Folders
-from trainshed.node.plan import Entry, File, Folder, Link, Mount, bare_program
+from trainshed.node.plan import Entry, File, Folder, Mount, bare_program
 
 HOME = Path("/home/mpiuser")
 """Where Kubeflow's SDK writes the function that every rank runs."""
@@ -31,13 +30,12 @@ def entries(folders: Folders, pod: Json) -> dict[Path, Entry]:
             os.fsencode(f'#!/bin/sh\nexec {shlex.join(command)} "$@"\n'), 0o755
         ),
         folders.scratch(pod) / HOME.name: Folder(),
-        folders.host(pod, pod["spec"]["hostname"]): Link(rsh.door(folders.pod(pod))),
     }
 
 
-def mounts(folders: Folders, pod: Json, declared: list[Mount]) -> list[Mount]:
+def mounts(folders: Folders, pod: Json, declared: list[Mount], home: Path) -> list[Mount]:
     # A volume at or above that folder is meant to be seen there, and so is the real home of a user of that name.
-    taken = Path.home() == HOME or any(HOME.is_relative_to(mount.target) for mount in declared)
+    taken = home == HOME or any(HOME.is_relative_to(mount.target) for mount in declared)
     return [Mount(None, SESSION), *([] if taken else [Mount(folders.scratch(pod) / HOME.name, HOME)])]
 
 

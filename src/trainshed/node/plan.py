@@ -5,16 +5,30 @@ supervisor for each pod, and it outlives the server.
 """
 
 import json
+import os
+import stat
 import sys
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from trainshed.accounts import Account
 from trainshed.files import replace_file
+from trainshed.node.cgroups import Cgroup
 
 POD_MARK = "TRAINSHED_POD_UID"
 """In the environment of a pod's processes, so that they can be found even if their supervisor is killed."""
 
+KILL_PATIENCE = 10.0
+"""Seconds after SIGKILL at which a process that is still there is given up on."""
+
+_HOST_TYPES = {
+    "Directory": stat.S_ISDIR,
+    "File": stat.S_ISREG,
+    "Socket": stat.S_ISSOCK,
+    "CharDevice": stat.S_ISCHR,
+    "BlockDevice": stat.S_ISBLK,
+}
 _BOOT = "import sys; sys.path.append({root!r}); from trainshed.node.{module} import main; main()"
 
 
@@ -23,11 +37,21 @@ def bare_program(module: str) -> list[str]:
     return [sys.executable, "-I", "-S", "-c", _BOOT.format(root=str(Path(__file__).parents[2]), module=module)]
 
 
+def bare_environment() -> dict[str, str]:
+    """What that command needs of the server's."""
+    return {name: value for name, value in os.environ.items() if name == "LD_LIBRARY_PATH"}
+
+
+class CannotStart(Exception):
+    """The pod needs something that is not there."""
+
+
 class File(NamedTuple):
     content: bytes
     mode: int
 
     def make(self, path: Path) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(self.content)
         path.chmod(self.mode)
 
@@ -36,15 +60,36 @@ class Link(NamedTuple):
     target: Path
 
     def make(self, path: Path) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
         path.symlink_to(self.target)
 
 
 class Folder:
+    """Unless something is there already."""
+
     def make(self, path: Path) -> None:
-        path.mkdir(exist_ok=True)
+        if not path.exists():
+            path.mkdir(parents=True, exist_ok=True)
 
 
-Entry = File | Link | Folder
+class HostPath(NamedTuple):
+    type: str
+
+    def make(self, path: Path) -> None:
+        kind = self.type.removesuffix("OrCreate")
+        try:
+            if not _HOST_TYPES.get(kind, bool)(path.stat().st_mode):
+                raise CannotStart(f"hostPath {path} is not of type {kind}")
+        except PermissionError as error:
+            raise CannotStart(f"hostPath {path} is out of the job's reach: {error.strerror}") from error
+        except FileNotFoundError:
+            if kind == self.type:
+                fix = "create it, or give it the type DirectoryOrCreate"
+                raise CannotStart(f"hostPath {path} does not exist; {fix}") from None
+            (Folder() if kind == "Directory" else File(b"", 0o644)).make(path)
+
+
+Entry = File | Link | Folder | HostPath
 
 
 class Mount(NamedTuple):
@@ -74,6 +119,7 @@ class Container:
     argv: list[str]
     environment: dict[str, str]
     folder: str
+    cgroup: Cgroup
     makes_folder: bool = False
     """Whether the working folder is inside a volume, and is to be made there if it is missing."""
     mounts: list[Mount] = field(default_factory=list)
@@ -81,6 +127,7 @@ class Container:
     startup: Probe | None = None
     readiness: Probe | None = None
     serves_rsh: bool = False
+    has_terminal: bool = False
 
 
 @dataclass(frozen=True)
@@ -94,7 +141,11 @@ class Plan:
     scratch: Path
     """Removed when the pod ends."""
     entries: dict[Path, Entry]
-    """To be made before any container starts."""
+    """To be made before any container starts, with the job's rights."""
+    claims: set[Path]
+    """The folders of the claims that it mounts."""
+    account: Account | None
+    """Whose processes they are, if not the server's own user's."""
 
 
 @dataclass
@@ -107,6 +158,7 @@ class Run:
     finished: float | None = None
     exit_code: int | None = None
     ready: bool = True
+    out_of_memory: bool = False
 
 
 @dataclass
@@ -116,7 +168,10 @@ class Report:
     """Set if the pod did not end by itself."""
     message: str = ""
     done: bool = False
-    """No process is left."""
+    """No process is left, but for the survivors."""
+    survivors: list[str] = field(default_factory=list)
+    """The identities of the processes that SIGKILL did not end."""
+    cgroups: list[str] = field(default_factory=list)
 
     def save(self, folder: Path) -> None:
         replace_file(folder / "report.json", json.dumps(asdict(self)).encode(), sync=False)

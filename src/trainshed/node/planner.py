@@ -4,21 +4,25 @@ import math
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 from typing import Literal
 
-from trainshed.api import keys, pods, submission
+from trainshed import accounts
+from trainshed.accounts import Account
+from trainshed.api import keys, pods, quantity, submission
 from trainshed.api.kinds import SECRET
-from trainshed.api.objects import Json, annotations_of, labels_of, namespace_of, uid_of
+from trainshed.api.objects import Json, dig, labels_of, namespace_of, owner_of, uid_of
 from trainshed.api.submission import Submission
 from trainshed.cluster.interface import Cluster
 from trainshed.node import mpi
-from trainshed.node.environment import CannotStart, declared_variables, expand
+from trainshed.node.cgroups import Cgroups, Limits
+from trainshed.node.environment import Belongings, declared_variables, expand
+from trainshed.node.errands import errand
 from trainshed.node.folders import Folders
-from trainshed.node.plan import POD_MARK, Container, Entry, Mount, Plan
+from trainshed.node.plan import POD_MARK, CannotStart, Container, Entry, Mount, Plan
 from trainshed.node.probes import probe_of
 from trainshed.node.pylayer import Python, Pythons, layer
 from trainshed.node.volumes import Volumes
@@ -50,35 +54,58 @@ class _Draft:
     """What a pod's containers share while they are planned."""
 
     pod: Json
+    account: Account | None
+    belongings: Belongings
     sent: Submission
+    claims: set[Path] = field(default_factory=set)
     entries: dict[Path, Entry] = field(default_factory=dict)
     pythons: list[Python] = field(default_factory=list)
 
 
 class Planner:
-    def __init__(self, cluster: Cluster, folders: Folders, report_url: str, default_path: str) -> None:
-        self._cluster, self._folders = cluster, folders
+    def __init__(
+        self,
+        cluster: Cluster,
+        folders: Folders,
+        cgroups: Cgroups,
+        is_admin: Callable[[str], bool],
+        report_url: str,
+        default_path: str,
+    ) -> None:
+        self._cluster, self._folders, self._cgroups, self._is_admin = cluster, folders, cgroups, is_admin
         self._report_url = report_url
         self._base = {"PATH": default_path, "HOME": str(Path.home()), "LANG": "C.UTF-8", "PYTHONUNBUFFERED": "1"}
         self._pythons = Pythons()
 
     async def plan(self, pod: Json) -> Plan:
         """Raises CannotStart."""
-        spec, draft, folders = pod["spec"], _Draft(pod, self._submission(pod)), self._folders
+        spec, folders = pod["spec"], self._folders
+        belongings = Belongings(self._cluster, owner_of(pod), self._is_admin)
+        draft = _Draft(pod, self._account(pod), belongings, _submission(belongings, pod))
         devices = iter(pods.devices_of(pod))
         containers = [
             await self._container(draft, c, "sidecar" if is_sidecar(c) else "init", iter(pods.devices_of(pod)))
             for c in spec.get("initContainers") or ()
         ]
         containers += [await self._container(draft, c, "main", devices) for c in spec["containers"]]
-        limits = pods.grace_of(pod), spec.get("activeDeadlineSeconds")
-        return Plan(folders.pod(pod), containers, draft.sent.umask, *limits, folders.scratch(pod), draft.entries)
+        return Plan(
+            folder=folders.pod(pod),
+            containers=containers,
+            umask=draft.sent.umask,
+            grace=pods.grace_of(pod),
+            deadline=spec.get("activeDeadlineSeconds"),
+            scratch=folders.scratch(pod),
+            entries=draft.entries,
+            claims=draft.claims,
+            account=draft.account,
+        )
 
-    def _submission(self, pod: Json) -> Submission:
-        own = submission.secret_name(labels_of(pod).get(keys.JOB_UID, ""))
-        profile = submission.profile_name(annotations_of(pod).get(keys.OWNER, ""))
-        secret = self._cluster.get(SECRET, own, namespace_of(pod))
-        return submission.read(secret or self._cluster.get(SECRET, profile, submission.PROFILES) or {})
+    def _account(self, pod: Json) -> Account | None:
+        if not self._folders.system:
+            return None
+        if (account := accounts.find(owner_of(pod))) is None:
+            raise CannotStart(f'its owner "{owner_of(pod)}" has no account on this machine')
+        return account if account.uid else None
 
     async def _container(
         self, draft: _Draft, container: Json, stage: Literal["init", "sidecar", "main"], devices: Iterator[str]
@@ -88,12 +115,12 @@ class Planner:
             raise CannotStart(f"container {container['name']} has no command, and no image is run on this machine")
         requests = pods.requests({"containers": [container]})
         own_devices = list(islice(devices, requests.get(keys.GPU, 0)))
-        declared = self._job_variables(pod) | declared_variables(self._cluster, pod, container)
+        declared = self._job_variables(pod) | declared_variables(draft.belongings, pod, container)
         # torchrun's `auto` counts what CUDA sees, or else all of the machine's CPUs, where we mean the pod's share.
         if declared.get("PET_NPROC_PER_NODE") == "auto":
             declared["PET_NPROC_PER_NODE"] = str(len(own_devices) or math.ceil(requests.get("cpu", 1) / 1000) or 1)
-        environment = self._base | _inherited(draft.sent, own_devices) | declared
-        mounts = Volumes(self._cluster, self._folders, pod, draft.entries).mounts(container, declared)
+        environment = self._base | _login(draft.account) | _inherited(draft.sent, own_devices) | declared
+        mounts = Volumes(draft.belongings, self._folders, pod, draft.entries, draft.claims).mounts(container, declared)
         fetched = fetched_folder(container) if declared.get("STORAGE_URI") else None
         if fetched and not any(fetched.is_relative_to(mount.target) for mount in mounts):
             raise CannotStart(
@@ -101,12 +128,12 @@ class Planner:
             )
         if in_mpi := mpi.takes_part(container):
             draft.entries |= mpi.entries(self._folders, pod)
-            mounts += mpi.mounts(self._folders, pod, mounts)
+            mounts += mpi.mounts(self._folders, pod, mounts, Path(environment["HOME"]))
             path = f"{environment['PATH']}:{mpi.programs(self._folders, pod)}"
             environment = mpi.variables() | environment | {"PATH": path}
         if container.get("command") and not draft.sent.in_folder:
             environment |= await self._own_python(draft, environment)
-        folder, in_volume = self._working_folder(draft, container, mounts)
+        folder, in_volume = await self._working_folder(draft, container, mounts)
         environment |= {"CUDA_VISIBLE_DEVICES": ",".join(own_devices), POD_MARK: uid_of(pod), "PWD": folder}
         argv = [expand(word, declared) for word in command]
         if folder != str(private := self._folders.work(pod)):
@@ -117,11 +144,13 @@ class Planner:
             argv,
             environment,
             folder,
+            self._cgroups.child(f"{uid_of(pod)}-{container['name']}", _limits(pod, container)),
             makes_folder=in_volume,
             mounts=self._with_own_folders(pod, mounts),
             startup=probe_of(container, "startupProbe"),
             readiness=probe_of(container, "readinessProbe"),
             serves_rsh=in_mpi,
+            has_terminal=any(variable["name"] == keys.TERMINAL for variable in container.get("env") or ()),
         )
 
     def _job_variables(self, pod: Json) -> dict[str, str]:
@@ -136,7 +165,7 @@ class Planner:
         }
 
     async def _own_python(self, draft: _Draft, environment: dict[str, str]) -> dict[str, str]:
-        python = await self._pythons.on_path(environment)
+        python = await self._pythons.on_path(draft.account, environment)
         if python is None:
             return {}
         if python not in draft.pythons:
@@ -146,7 +175,7 @@ class Planner:
         draft.entries |= entries
         return variables
 
-    def _working_folder(self, draft: _Draft, container: Json, mounts: list[Mount]) -> tuple[str, bool]:
+    async def _working_folder(self, draft: _Draft, container: Json, mounts: list[Mount]) -> tuple[str, bool]:
         """The folder, and whether it is in a volume."""
         sent, private, named = draft.sent, str(self._folders.work(draft.pod)), container.get("workingDir")
         if sent.in_folder or not named:
@@ -155,7 +184,7 @@ class Planner:
         if any(folder.is_relative_to(mount.target) for mount in mounts):
             return str(folder), True
         # A relative one is meant for the submitter's folder. Any other that is missing here belongs to the image.
-        is_meant = os.path.isdir(folder) or (sent.folder and not os.path.isabs(named))
+        is_meant = (sent.folder and not os.path.isabs(named)) or await errand(draft.account, os.path.isdir, str(folder))
         return str(folder) if is_meant else private, False
 
     def _with_own_folders(self, pod: Json, mounts: list[Mount]) -> list[Mount]:
@@ -175,11 +204,33 @@ def is_sidecar(init_container: Json) -> bool:
     return init_container.get("restartPolicy") == "Always"
 
 
+def _submission(belongings: Belongings, pod: Json) -> Submission:
+    own = belongings.get(SECRET, submission.secret_name(labels_of(pod).get(keys.JOB_UID, "")), namespace_of(pod))
+    profile = belongings.get(SECRET, submission.profile_name(owner_of(pod)), submission.PROFILES)
+    return submission.read(own or profile or {})
+
+
+def _login(account: Account | None) -> dict[str, str]:
+    if account is None:
+        return {}
+    return {"HOME": account.home, "USER": account.name, "LOGNAME": account.name, "SHELL": account.shell}
+
+
+def _limits(pod: Json, container: Json) -> Limits:
+    """Memory cannot be taken back as CPU time can, so with no limit a container is held to what it asked for."""
+
+    def amount(resource: str, *bounds: str) -> int:
+        found = (dig(spec, "resources", bound, resource) for spec in (container, pod["spec"]) for bound in bounds)
+        return quantity.parse(next(filter(None, found), 0), resource)
+
+    return Limits(amount("memory", "limits", "requests"), amount("cpu", "limits"), amount("cpu", "requests", "limits"))
+
+
 def _inherited(sent: Submission, devices: list[str]) -> dict[str, str]:
     inherited = {
         name: value
         for name, value in sent.environment.items()
-        if name not in _NEVER_INHERITED and not name.startswith(_NEVER_INHERITED_PREFIXES)
+        if name not in (*_NEVER_INHERITED, keys.TERMINAL) and not name.startswith(_NEVER_INHERITED_PREFIXES)
     }
     if "NVIDIA_VISIBLE_DEVICES" in inherited:
         inherited["NVIDIA_VISIBLE_DEVICES"] = ",".join(devices) or "none"

@@ -3,8 +3,8 @@
 import json
 
 from trainshed.api.objects import Json
-from trainshed.node.environment import LOOPBACK, CannotStart
-from trainshed.node.plan import Probe, bare_program
+from trainshed.node.environment import LOOPBACK
+from trainshed.node.plan import CannotStart, Probe, bare_program
 
 _STARTING_PYTHON = 1.0
 """Seconds added to a network probe's timeout, which is meant for the server's answer alone."""

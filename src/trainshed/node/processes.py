@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from trainshed.node import cgroups
 from trainshed.node.plan import POD_MARK
 
 BOOT_ID = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
@@ -36,12 +37,17 @@ class Process(NamedTuple):
             return None
         return cls(pid, int(fields[1]), os.fsdecode(head.partition(b"(")[2]), f"{BOOT_ID}/{pid}/{int(fields[19])}")
 
+    @classmethod
+    def identified(cls, identity: str) -> "Process | None":
+        process = cls.of(int(identity.split("/")[1]))
+        return process if process and process.identity == identity else None
+
     def send(self, signum: signal.Signals) -> None:
         """Signal this process, and never one that has since been given its id."""
         with suppress(ProcessLookupError, PermissionError):
             handle = os.pidfd_open(self.pid)
             try:
-                if (now := Process.of(self.pid)) and now.identity == self.identity:
+                if Process.identified(self.identity):
                     signal.pidfd_send_signal(handle, signum)
             finally:
                 os.close(handle)
@@ -70,13 +76,15 @@ def adopt_orphans() -> None:
         raise OSError(ctypes.get_errno(), "cannot become a subreaper")
 
 
-def survivors(pod_uid: str, identities: set[str]) -> list[Process]:
-    """What is left of a pod whose supervisor is gone."""
-    mark = f"{POD_MARK}={pod_uid}".encode()
+def survivors(pod_uid: str, identities: set[str], its_cgroups: list[str]) -> list[Process]:
+    """What is left of a pod whose supervisor is gone. With no cgroup, one that has cleared its variables can hide."""
+    mark, members = f"{POD_MARK}={pod_uid}".encode(), cgroups.members(its_cgroups)
 
     def belongs(process: Process) -> bool:
+        if process.pid in members or process.identity in identities:
+            return True
         try:
-            return process.identity in identities or mark in Path(f"/proc/{process.pid}/environ").read_bytes()
+            return mark in Path(f"/proc/{process.pid}/environ").read_bytes()
         except OSError:
             return False
 

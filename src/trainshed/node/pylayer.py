@@ -5,35 +5,16 @@ running `venv`; the underlying Python is asked about itself once.
 """
 
 import asyncio
-import json
 import os
-import re
 import shlex
-import shutil
-import subprocess
 from dataclasses import dataclass
-from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
-from trainshed.node.environment import CannotStart
+from trainshed.accounts import Account
+from trainshed.node import interpreter
+from trainshed.node.errands import errand
 from trainshed.node.plan import Entry, File, Link
-
-_QUESTION = """
-import importlib.util, json, os, site, sys, sysconfig
-sites = [site.getusersitepackages()] * bool(site.ENABLE_USER_SITE) + site.getsitepackages()
-scripts = [os.path.join(site.getuserbase(), "bin")] * bool(site.ENABLE_USER_SITE) + [sysconfig.get_path("scripts")]
-bundled = os.path.join(sysconfig.get_path("stdlib"), "ensurepip", "_bundled")
-if not importlib.util.find_spec("pip") and os.path.isdir(bundled):
-    sites += [os.path.join(bundled, name) for name in os.listdir(bundled) if name.startswith("pip-")]
-print("\\n" + json.dumps({
-    "program": os.path.realpath(getattr(sys, "_base_executable", sys.executable)),
-    "folder": os.path.realpath(os.path.dirname(sys.executable)),
-    "version": "%d.%d" % sys.version_info[:2],
-    "packages": sysconfig.get_path("purelib", "posix_prefix", {"base": "."}),
-    "sites": sites,
-    "scripts": scripts,
-}))
-"""
 
 _AT_START = """
 import os, site, sys
@@ -48,9 +29,6 @@ if getattr(sys, "orig_argv", [])[1:3] == ["-m", "pip"] and "TRAINSHED_IN_PIP" no
     os.environ["TRAINSHED_IN_PIP"] = "1"
     fcntl.flock(os.open(__file__, os.O_RDWR), fcntl.LOCK_EX)
 """
-# Installers write the first form where Python's path is too long for a first line, or has a space in it.
-_INTERPRETER = re.compile(rb"""#!/bin/sh\n'{3}exec' (.+) "\$0"|#!([^\s\0]+)""")
-_PATIENCE = 60
 
 
 @dataclass(frozen=True)
@@ -63,32 +41,24 @@ class Python:
     packages: str
     """Where an environment keeps its packages, from its top."""
     sites: list[str]
-    scripts: list[str]
+    scripts: dict[str, list[str]]
+    """By folder, the scripts that it runs."""
 
 
 class Pythons:
-    def __init__(self) -> None:
-        self._asked: dict[tuple[object, ...], asyncio.Task[Python | None]] = {}
+    """The pods of a gang start together, and share one answer."""
 
-    async def on_path(self, environment: dict[str, str]) -> Python | None:
+    def __init__(self) -> None:
+        self._asking: dict[object, asyncio.Task[Any]] = {}
+
+    async def on_path(self, account: Account | None, environment: dict[str, str]) -> Python | None:
         """Raises CannotStart."""
-        folders = filter(os.path.isabs, os.get_exec_path(environment))
-        candidates = (os.path.join(folder, name) for folder in folders for name in ("python3", "python"))
-        program = next(filter(shutil.which, candidates), None)
-        if program is None:
-            return None
-        settings = {(name, value) for name, value in environment.items() if name.startswith(("PYTHON", "HOME"))}
-        key = (program, os.lstat(program).st_mtime_ns, os.stat(program).st_ino, frozenset(settings))
-        if key not in self._asked:
-            self._asked[key] = asyncio.create_task(asyncio.to_thread(_ask, program, environment))
-        python = None
-        try:
-            python = await self._asked[key]
-        finally:
-            # A script, such as one of pyenv's shims, may pick another Python next time.
-            if python is None or _head(program).startswith(b"#!"):
-                self._asked.pop(key, None)
-        return python
+        key = account and account.uid, interpreter.settings(environment)
+        if key not in self._asking:
+            self._asking[key] = asyncio.create_task(errand(account, interpreter.survey, environment))
+            self._asking[key].add_done_callback(lambda _: self._asking.pop(key))
+        fields = await self._asking[key]
+        return Python(**fields) if fields else None
 
 
 def layer(python: Python, top: Path, path: str) -> tuple[dict[Path, Entry], dict[str, str]]:
@@ -104,50 +74,14 @@ def layer(python: Python, top: Path, path: str) -> tuple[dict[Path, Entry], dict
         top / "lib64": Link(Path("lib")),
     }
     # A script such as torchrun names the underlying Python in its first line, and would start its workers with that.
-    for number, folder in reversed(list(enumerate(python.scripts))):
+    for number, (folder, names) in reversed(list(enumerate(python.scripts.items()))):
         runner = top / f"run-{number}"
         entries[runner] = _text(f'#!/bin/sh\nexec {own} {shlex.quote(folder)}/"${{0##*/}}" "$@"\n', 0o755)
-        if os.path.isdir(folder):
-            names = _python_scripts(folder, os.stat(folder).st_mtime_ns, python.program, python.folder)
-            entries |= dict.fromkeys((programs / name for name in names), Link(runner))
+        entries |= dict.fromkeys((programs / name for name in names), Link(runner))
     for suffix in ("", "3", python.version):
         entries[programs / f"python{suffix}"] = Link(Path(python.program))
         entries[programs / f"pip{suffix}"] = _text(f'#!/bin/sh\nexec {own} -m pip "$@"\n', 0o755)
     return entries, {"PATH": f"{programs}:{path}", "VIRTUAL_ENV": str(top), "PIP_USER": "false"}
-
-
-def _ask(program: str, environment: dict[str, str]) -> Python | None:
-    """None if it does not run. It then installs nothing either, and a job that is not Python's must still start."""
-    command = [program, "-c", _QUESTION]
-    try:
-        answer = subprocess.run(command, env=environment, input=b"", capture_output=True, timeout=_PATIENCE, check=True)
-        return Python(**json.loads(answer.stdout.rstrip().rpartition(b"\n")[2]))
-    except subprocess.TimeoutExpired as error:
-        raise CannotStart(f"{program}, the first Python on the job's PATH, took over {_PATIENCE}s to start") from error
-    except (OSError, ValueError, subprocess.CalledProcessError):
-        return None
-
-
-@lru_cache(maxsize=64)
-def _python_scripts(folder: str, modified: int, program: str, home: str) -> list[str]:
-    """The scripts in a folder that this Python runs. `modified` only keeps the cache current."""
-
-    def is_ours(name: str) -> bool:
-        found = _INTERPRETER.match(_head(os.path.join(folder, name)))
-        if found is None:
-            return False
-        named = os.fsdecode(found[1] or found[2]).strip("\"'")
-        return os.path.realpath(os.path.dirname(named)) == home and os.path.realpath(named) == program
-
-    return list(filter(is_ours, os.listdir(folder)))
-
-
-def _head(path: str) -> bytes:
-    try:
-        with open(path, "rb") as file:
-            return file.read(1024)
-    except OSError:
-        return b""
 
 
 def _text(text: str, mode: int = 0o644) -> File:

@@ -9,10 +9,9 @@ import os
 import socket
 import sys
 import time
-from pathlib import Path
 from typing import NoReturn
 
-from trainshed.files import socket_address
+from trainshed.node.doors import knock
 
 PATIENCE = 60
 """Seconds to wait for a pod that has yet to start, where the launcher does not depend on the workers."""
@@ -20,19 +19,6 @@ PATIENCE = 60
 _LONGEST_COMMAND = 1 << 17
 _SSH_OPTIONS = "46AaCnqTtvXxYc:F:i:l:o:p:"
 _FAILED = 255
-
-
-def door(pod_folder: Path) -> Path:
-    return pod_folder / "rsh"
-
-
-def listen(pod_folder: Path) -> socket.socket:
-    door(pod_folder).mkdir(mode=0o700)
-    listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-    with socket_address(door(pod_folder)) as address:
-        listener.bind(address)
-    listener.listen()
-    return listener
 
 
 def receive(caller: socket.socket) -> tuple[list[str], list[int]]:
@@ -61,17 +47,13 @@ def main() -> NoReturn:
     sys.exit(code[0])
 
 
-def _connect(folder: str, host: str) -> socket.socket:
-    connection, deadline = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET), time.monotonic() + PATIENCE
-    while True:
-        try:
-            with socket_address(folder) as address:
-                connection.connect(address)
-            return connection
-        except (FileNotFoundError, ConnectionRefusedError):
-            if time.monotonic() > deadline:
-                _fail(f"no pod named {host} is running; /etc/mpi/hostfile lists the job's")
-            time.sleep(0.05)
+def _connect(door: str, host: str) -> socket.socket:
+    deadline = time.monotonic() + PATIENCE
+    while (connection := knock(door)) is None:
+        if time.monotonic() > deadline:
+            _fail(f"no pod named {host} is running; /etc/mpi/hostfile lists the job's")
+        time.sleep(0.05)
+    return connection
 
 
 def _fail(message: str) -> NoReturn:

@@ -45,7 +45,7 @@ def _container_status(container: Json, run: Run | None, pod_is_done: bool) -> Js
 def _terminated(run: Run, finished: float) -> Json:
     return {
         "exitCode": run.exit_code,
-        "reason": "Error" if run.exit_code else "Completed",
+        "reason": "OOMKilled" if run.out_of_memory else "Error" if run.exit_code else "Completed",
         "startedAt": timestamp(run.started),
         # Ranks often fail within a second of each other, and users want to know which was first.
         "finishedAt": datetime.fromtimestamp(finished, UTC).strftime("%FT%T.%fZ"),

@@ -21,15 +21,17 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from trainshed.node import rsh
+from trainshed.node import cgroups, doors, rsh
 from trainshed.node.health import Health
 from trainshed.node.logfile import LogWriter, log_folder
-from trainshed.node.plan import Container, Plan, Report, Run
+from trainshed.node.plan import KILL_PATIENCE, Container, Plan, Report, Run
 from trainshed.node.processes import Process, Tree, adopt_orphans
-from trainshed.node.spawn import Streams, explain, spawn
+from trainshed.node.spawn import Streams, explain, lay_out, spawn
 
 LEFTOVER_GRACE = 2.0
 """Seconds between SIGTERM and SIGKILL for what a pod leaves behind when it ends by itself."""
+TERMINAL_PATIENCE = 30.0
+"""Seconds for which an interactive job holds its GPUs while it waits for its terminal."""
 SWEEP_INTERVAL = 0.05
 SHELLS = frozenset({"sh", "ash", "dash", "bash", "ksh", "zsh"})
 
@@ -48,7 +50,7 @@ class _Running(NamedTuple):
 class Supervisor:
     def __init__(self, plan: Plan, listener: socket.socket, claims: list[int]) -> None:
         self._plan, self._listener, self._claims = plan, listener, claims
-        self._report = Report()
+        self._report = Report(cgroups=[str(folder) for c in plan.containers for folder in c.cgroup.settings])
         self._waiting = deque(plan.containers)
         self._running: list[_Running] = []
         self._children: dict[int, tuple[subprocess.Popen[bytes], Callable[[int], None]]] = {}
@@ -56,7 +58,8 @@ class Supervisor:
         self._outputs: dict[int, LogWriter] = {}
         self._servers: list[socket.socket] = []
         self._deadline = time.monotonic() + (plan.deadline or math.inf)
-        self._kill_at = math.inf
+        self._kill_at = self._terminal_by = math.inf
+        self._terminal: int | None = None
         self._warned: set[str] = set()
         self._changed = False
 
@@ -65,21 +68,24 @@ class Supervisor:
         self._listen()
         # The report must exist before any process does: its absence tells a later server that nothing ever ran.
         self._report.save(self._plan.folder)
-        self._lay_out()
+        self._set_up()
         while True:
             self._reap()
             if time.monotonic() >= self._deadline:
                 self._stop("DeadlineExceeded", self._plan.grace)
+            if time.monotonic() >= self._terminal_by:
+                self._stop("TerminalClosed", 0, "the `trainshed run -it` that asked for it is gone")
             self._start_next()
             for running in () if self._ending else self._running:
                 self._probe(running)
             if self._ending:
-                if not self._reap():
+                if not self._reap() or self._report.survivors:
                     break
                 self._sweep()
             if self._changed:
                 self._publish()
-            due = min([self._deadline, *(running.health.due for running in self._running if running.health.probe)])
+            probes = (running.health.due for running in self._running if running.health.probe)
+            due = min([self._deadline, self._terminal_by, *probes])
             timeout = SWEEP_INTERVAL if self._ending else min(due - time.monotonic(), 3600)
             for key, _ in self._selector.select(timeout):
                 key.data()
@@ -138,39 +144,69 @@ class Supervisor:
             os.close(pipe)
         return bool(data)
 
-    def _lay_out(self) -> None:
-        umask = os.umask(self._plan.umask)
+    def _set_up(self) -> None:
         try:
-            for path, entry in self._plan.entries.items():
-                path.parent.mkdir(parents=True, exist_ok=True)
-                entry.make(path)
+            for container in self._plan.containers:
+                container.cgroup.create()
         except OSError as error:
-            self._stop("StartError", 0, f"cannot make {error.filename}: {error.strerror}")
-        os.umask(umask)
+            self._stop("StartError", 0, f"cannot set the container's limits: {error}")
+            return
+        if fault := lay_out(self._plan):
+            self._stop("StartError", 0, fault)
+        elif any(container.has_terminal for container in self._plan.containers):
+            self._terminal_by = time.monotonic() + TERMINAL_PATIENCE
+            self._open_door(doors.TERMINAL, self._on_terminal)
+
+    def _open_door(self, name: str, on_message: Callable[[socket.socket], None]) -> None:
+        door = doors.listen(self._plan.folder / name, self._plan.account)
+
+        def on_caller() -> None:
+            caller, _ = door.accept()
+            self._watch(caller, partial(on_message, caller))
+
+        self._watch(door, on_caller)
+
+    def _on_terminal(self, caller: socket.socket) -> None:
+        """The caller sends its terminal, and then stays connected for as long as it is there."""
+        _, descriptors, _, _ = socket.recv_fds(caller, 1, 1)
+        if descriptors and self._terminal_by < math.inf:
+            self._terminal, self._terminal_by = descriptors[0], math.inf
+            return
+        self._selector.unregister(caller)
+        caller.close()
+        for descriptor in descriptors:
+            os.close(descriptor)
+        self._stop("TerminalClosed", self._plan.grace)
 
     def _start_next(self) -> None:
         while self._waiting and not self._ending and not any(running.holds_back for running in self._running):
+            if self._waiting[0].has_terminal and self._terminal_by < math.inf:
+                return
             self._start(self._waiting.popleft())
 
     def _start(self, container: Container) -> None:
         health = Health(container)
         run = self._report.runs[container.name] = Run(started=time.time())
         self._changed = True
-        log = LogWriter(log_folder(self._plan.folder, container.name))
-        readable, writable = os.pipe()
-        os.set_blocking(readable, False)
-        self._outputs[readable] = log
-        self._watch(readable, partial(self._on_output, readable))
-        streams = Streams(stdout=writable, stderr=writable)
+        streams = self._streams(container)
         pid = self._spawn(container, container.argv, streams, partial(self._exited, container))
-        os.close(writable)
+        os.close(streams.stdout)
         if pid is None:
             return
         run.identity, run.ready = process.identity if (process := Process.of(pid)) else "", health.ready
         self._running.append(running := _Running(container, pid, health))
         if container.serves_rsh:
-            door = rsh.listen(self._plan.folder)
-            self._watch(door, partial(self._on_caller, door, running))
+            self._open_door(doors.RSH, partial(self._on_command, running))
+
+    def _streams(self, container: Container) -> Streams:
+        if container.has_terminal and self._terminal is not None:
+            terminal, self._terminal = self._terminal, None
+            return Streams(terminal, terminal, terminal)
+        readable, writable = os.pipe()
+        os.set_blocking(readable, False)
+        self._outputs[readable] = LogWriter(log_folder(self._plan.folder, container.name))
+        self._watch(readable, partial(self._on_output, readable))
+        return Streams(stdout=writable, stderr=writable)
 
     def _spawn(
         self,
@@ -192,11 +228,7 @@ class Supervisor:
         self._children[child.pid] = child, on_exit
         return child.pid
 
-    def _on_caller(self, door: socket.socket, running: _Running) -> None:
-        caller, _ = door.accept()
-        self._watch(caller, partial(self._on_command, caller, running))
-
-    def _on_command(self, caller: socket.socket, running: _Running) -> None:
+    def _on_command(self, running: _Running, caller: socket.socket) -> None:
         def answer(code: int) -> None:
             with caller, suppress(OSError):
                 caller.send(bytes([code]))
@@ -251,6 +283,7 @@ class Supervisor:
     def _exited(self, container: Container, code: int) -> None:
         run = self._report.runs[container.name]
         run.finished, run.exit_code = time.time(), code
+        run.out_of_memory = code != 0 and container.cgroup.ran_out_of_memory()
         # A sidecar is not started again. Its pod goes on without it, unless it was needed for the others to start.
         if container.stage == "sidecar" and any(r.container is container and r.holds_back for r in self._running):
             self._stop("StartupProbeFailed", self._plan.grace, f"sidecar {container.name} exited before it was up")
@@ -267,7 +300,7 @@ class Supervisor:
         self._reap()
         if not self._ending:
             self._report.reason, self._report.message, self._changed = reason, message, True
-        self._deadline = math.inf
+        self._deadline = self._terminal_by = math.inf
         self._kill_at = min(self._kill_at, time.monotonic() + grace)
 
     def _sweep(self) -> None:
@@ -285,6 +318,8 @@ class Supervisor:
         if time.monotonic() >= self._kill_at:
             for process in tree.walk(ours):
                 process.send(signal.SIGKILL)
+        if time.monotonic() >= self._kill_at + KILL_PATIENCE:
+            self._report.survivors = [process.identity for process in tree.walk(ours)]
 
     def _publish(self) -> None:
         with suppress(OSError):  # A full disk. The report is still marked as changed, and so is tried again.
@@ -300,6 +335,7 @@ class Supervisor:
                 pass
         for claim in self._claims:
             os.close(claim)
+        cgroups.remove(self._report.cgroups)
         self._report.done = self._changed = True
         self._publish()
         while self._changed:

@@ -14,7 +14,7 @@ from trainshed.node.volumes import SHARED_MEMORY, SOURCES, wanted_mounts
 _NO_EFFECT = {
     "no image is pulled": "imagePullPolicy imagePullSecrets runtimeClassName",
     "pods get no credentials for the API": "serviceAccountName serviceAccount automountServiceAccountToken",
-    "containers are ordinary processes of the server's user": "securityContext hostUsers resizePolicy",
+    "containers are ordinary processes of the job's owner": "securityContext hostUsers resizePolicy",
     "pods share this machine's network and names": (
         "ports dnsPolicy dnsConfig subdomain hostnameOverride setHostnameAsFQDN enableServiceLinks"
     ),

@@ -1,28 +1,18 @@
 """A pod's volumes, as folders of this machine and the mounts that put them where its containers expect them."""
 
 import os
-import stat
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from trainshed.api.kinds import CONFIG_MAP, SECRET, VOLUME_CLAIM, Kind
 from trainshed.api.objects import Json, namespace_of
-from trainshed.cluster.interface import Cluster
-from trainshed.node.environment import CannotStart, contents, expand, missing, value_from
+from trainshed.node.environment import Belongings, contents, expand, missing, value_from
 from trainshed.node.folders import Folders
-from trainshed.node.plan import Entry, File, Folder, Link, Mount
+from trainshed.node.plan import CannotStart, Entry, File, Folder, HostPath, Mount
 
 SHARED_MEMORY = "/dev/shm"
 _PROJECTED = ("configMap", "secret", "downwardAPI", "projected")
 SOURCES = ("emptyDir", "ephemeral", "hostPath", "persistentVolumeClaim", *_PROJECTED)
-
-_HOST_TYPES = {
-    "Directory": stat.S_ISDIR,
-    "File": stat.S_ISREG,
-    "Socket": stat.S_ISSOCK,
-    "CharDevice": stat.S_ISCHR,
-    "BlockDevice": stat.S_ISBLK,
-}
 
 
 def wanted_mounts(spec: Json, container: Json) -> Iterator[tuple[str, Json, Json]]:
@@ -36,9 +26,12 @@ def wanted_mounts(spec: Json, container: Json) -> Iterator[tuple[str, Json, Json
 
 
 class Volumes:
-    def __init__(self, cluster: Cluster, folders: Folders, pod: Json, entries: dict[Path, Entry]) -> None:
-        """What has to be on disk for the mounts is added to `entries`."""
-        self._cluster, self._folders, self._pod, self._entries = cluster, folders, pod, entries
+    def __init__(
+        self, belongings: Belongings, folders: Folders, pod: Json, entries: dict[Path, Entry], claims: set[Path]
+    ) -> None:
+        """What has to be on disk for the mounts is added to `entries` and `claims`."""
+        self._belongings, self._folders, self._pod, self._entries = belongings, folders, pod, entries
+        self._claims = claims
 
     def mounts(self, container: Json, variables: Mapping[str, str]) -> list[Mount]:
         """Raises CannotStart."""
@@ -49,8 +42,7 @@ class Volumes:
                 if inner.startswith("/") or ".." in inner.split("/"):
                     raise CannotStart(f'the subPathExpr of {path} gives "{inner}", which is outside the volume')
                 source /= inner
-                if not os.path.exists(source):
-                    self._entries.setdefault(source, Folder())
+                self._entries.setdefault(source, Folder())
             fixed = any(kind in volume for kind in _PROJECTED) or volume.get("persistentVolumeClaim", {}).get(
                 "readOnly"
             )
@@ -59,14 +51,14 @@ class Volumes:
 
     def _source(self, volume: Json, container: Json) -> Path:
         if host := volume.get("hostPath"):
-            return self._host_path(Path("/", host["path"]), host.get("type") or "")
+            self._entries[path := Path("/", host["path"])] = HostPath(host.get("type") or "")
+            return path
         folder = Path(self._folders.volumes(self._pod), volume["name"])
         if reference := volume.get("persistentVolumeClaim"):
-            claim = self._cluster.get(VOLUME_CLAIM, reference["claimName"], namespace_of(self._pod))
+            claim = self._belongings.get(VOLUME_CLAIM, reference["claimName"], namespace_of(self._pod))
             if claim is None:
                 raise missing(VOLUME_CLAIM, reference["claimName"], self._pod)
-            # The link tells whoever removes a deleted claim's folder that this pod still uses it.
-            self._entries.update({self._folders.claim(claim): Folder(), folder: Link(self._folders.claim(claim))})
+            self._claims.add(self._folders.claim(claim))
             return self._folders.claim(claim)
         self._entries[folder] = Folder()
         if kind := next((kind for kind in _PROJECTED if kind in volume), None):
@@ -82,24 +74,13 @@ class Volumes:
         if reference := source.get("secret"):
             yield from self._items(SECRET, reference.get("secretName") or reference["name"], reference)
         for item in source.get("downwardAPI", {}).get("items") or ():
-            yield item, os.fsencode(value_from(self._cluster, self._pod, container, item) or "")
+            yield item, os.fsencode(value_from(self._belongings, self._pod, container, item) or "")
 
     def _items(self, kind: Kind, name: str, reference: Json) -> Iterator[tuple[Json, bytes]]:
         optional = reference.get("optional", False)
-        data = contents(self._cluster, kind, self._pod, name, optional=optional)
+        data = contents(self._belongings, kind, self._pod, name, optional=optional)
         for item in reference.get("items") or [{"key": key, "path": key} for key in data]:
             if item["key"] in data:
                 yield item, data[item["key"]]
             elif not optional:
                 raise CannotStart(f'{kind.name} "{name}" has no key {item["key"]}')
-
-    def _host_path(self, path: Path, wanted: str) -> Path:
-        kind = wanted.removesuffix("OrCreate")
-        if os.path.exists(path):
-            if kind and not _HOST_TYPES[kind](path.stat().st_mode):
-                raise CannotStart(f"hostPath {path} is not of type {kind}")
-        elif kind == wanted:
-            raise CannotStart(f"hostPath {path} does not exist; create it, or give it the type DirectoryOrCreate")
-        else:
-            self._entries[path] = Folder() if kind == "Directory" else File(b"", 0o644)
-        return path

@@ -64,16 +64,20 @@ async def serve(home: Path, settings: Settings, on_ready: Callable[[str], None])
         replace(settings, last_port=port).save(home)
         url = f"https://127.0.0.1:{port}"
 
-        identities, credentials = Identities(store), Credentials(home / "tls.pem")
+        identities, credentials = (
+            Identities(store, system=settings.system, admin_group=settings.admin_group),
+            Credentials(home / "tls.pem"),
+        )
         machine = Machine.measure(home, declared_gpus=settings.gpus, declared_cpus=settings.cpus)
         seed(store, machine, identities.owner.name)
 
-        recorder, folders = Recorder(store), Folders(home)
+        recorder, folders = Recorder(store), Folders(home, settings.system)
         options = (
             configuration.load(settings.configuration)[0] if settings.configuration else configuration.Configuration()
         )
         admission = AdmissionController(store, options, recorder)
-        planner = Planner(store, folders, url + REPORT_PATH, f"{Path(sys.executable).parent}:{os.defpath}")
+        path = f"{Path(sys.executable).parent}:{os.defpath}"
+        planner = Planner(store, folders, machine.cgroups, identities.is_admin, url + REPORT_PATH, path)
         agent = Agent(store, folders, planner, partial(report_files, credentials, url + REPORT_PATH))
         gangs = GangController(store, LocalSite(store), recorder)
         quotas = (PoolController(store), BalanceController(store), DormancyReporter(store))
@@ -91,7 +95,7 @@ async def serve(home: Path, settings: Settings, on_ready: Callable[[str], None])
         stack.push_async_callback(store.durable)
         stack.push_async_callback(runner.cleanup)
         await web.SockSite(runner, tcp, ssl_context=credentials.tls).start()
-        await web.SockSite(runner, _unix_listener(home), backlog=1024).start()
+        await web.SockSite(runner, _unix_listener(home, settings), backlog=1024).start()
         gc.freeze()
         on_ready(f"{len(machine.devices)} GPUs and {machine.cpus} CPUs, at {url}, with state in {home}")
 
@@ -141,9 +145,11 @@ def _tcp_listener(settings: Settings) -> socket.socket:
         raise HomeError(f"cannot listen on port {settings.port}: {cause}; use `trainshed serve --port 0`") from error
 
 
-def _unix_listener(home: Path) -> socket.socket:
+def _unix_listener(home: Path, settings: Settings) -> socket.socket:
     (home / "socket").unlink(missing_ok=True)
     listener = socket.socket(socket.AF_UNIX)
     with socket_address(home) as address:
         listener.bind(address)
+        if settings.system:
+            os.chmod(address, 0o666)
     return listener

@@ -17,6 +17,10 @@ class Settings(msgspec.Struct, frozen=True):
     """Kueue's Configuration itself: the file that it came from may be gone by the next start."""
     last_port: int = 0
     """Tried first when any port will do, so that kubeconfigs stay good."""
+    system: bool = False
+    admin_group: str | None = None
+    retention: float = 30 * 86_400
+    """Seconds for which a finished job is kept, with its logs. Zero keeps it for ever."""
 
     @classmethod
     def load(cls, home: Path) -> "Settings":

@@ -40,6 +40,8 @@ from trainshed.translate import status
 from trainshed.translate.nodes import out_of_use
 from trainshed.translate.setup import UNREADABLE
 
+_RATIONED = ("gpu", "cpu", "memory")
+
 
 def find_job(cluster: Cluster, namespace: str, name: str) -> Json:
     """By name, or by `kind/name` where jobs of two kinds share one."""
@@ -141,9 +143,10 @@ def _attempt(attempt: Attempt, its_pods: list[Json]) -> Json:
 
 def _pod(pod: Json) -> Json:
     spec = pod["spec"]
-    states = container_statuses(pod)
+    states = pods.container_statuses(pod)
     return {
         "name": name_of(pod),
+        "uid": uid_of(pod),
         "rank": int(labels_of(pod)[keys.RANK]),
         "node": spec.get("nodeName"),
         "devices": pods.devices_of(pod),
@@ -151,12 +154,6 @@ def _pod(pod: Json) -> Json:
         "containers": [container["name"] for container in (*spec.get("initContainers", ()), *spec["containers"])],
         "failed_container": next((s["name"] for s in states if dig(s, "state", "terminated", "exitCode")), None),
     }
-
-
-def container_statuses(pod: Json) -> list[Json]:
-    return [
-        s for field in ("initContainerStatuses", "containerStatuses") for s in dig(pod, "status", field, default=())
-    ]
 
 
 def _gpus(template: Json) -> int:
@@ -210,6 +207,8 @@ def _node(node: Json, its_pods: list[Json]) -> Json:
     holders = {device: labels_of(pod).get(keys.JOB_NAME) for pod in its_pods for device in pods.devices_of(pod)}
     unavailable = json.loads(annotations_of(node).get(keys.UNAVAILABLE_DEVICES, "{}")) | out_of_use(node)
     closure = unavailable.get(WHOLE_NODE, "draining" if dig(node, "spec", "unschedulable") else "ready")
+    # A kubelet enforces all three.
+    enforced = [name for name in _RATIONED if name in annotations_of(node).get(keys.ENFORCED, name).split(",")]
     return {
         "name": name_of(node),
         "state": closure.title() if true_condition(node, "Ready") else "NotReady",
@@ -219,6 +218,8 @@ def _node(node: Json, its_pods: list[Json]) -> Json:
         "used_cpus": used["cpu"] / 1000,
         "memory": has.get("memory", 0),
         "used_memory": used["memory"],
+        "enforced": enforced,
+        "advisory": [resource for resource in _RATIONED if resource not in enforced],
         "devices": [{"id": d, "job": holders.get(d), "unavailable": unavailable.get(d)} for d in pods.devices_of(node)],
     }
 

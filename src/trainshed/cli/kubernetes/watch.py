@@ -10,6 +10,7 @@ from trainshed.api import keys, pods
 from trainshed.api.errors import ApiError, NotFound, Unavailable
 from trainshed.api.kinds import BY_NAME, POD, WORKLOAD
 from trainshed.api.objects import Json, name_of, namespace_of, uid_of
+from trainshed.api.pods import container_statuses
 from trainshed.api.record import record_of
 from trainshed.cluster.kubernetes.cluster import KubernetesCluster, Scope
 from trainshed.cluster.kubernetes.connection import Connection
@@ -99,9 +100,7 @@ class JobWatch:
         """Kubernetes' waiting, running or terminated; skipped if the pod ended without it; or gone."""
         if (pod := self._cluster.get(POD, name, self._namespace)) is None:
             return "gone"
-        state: Json = next(
-            (status["state"] for status in views.container_statuses(pod) if status["name"] == container), {}
-        )
+        state: Json = next((status["state"] for status in container_statuses(pod) if status["name"] == container), {})
         unstarted = "skipped" if pods.has_ended(pod) else "waiting"
         return next((word for word in ("terminated", "running") if word in state), unstarted)
 

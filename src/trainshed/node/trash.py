@@ -1,0 +1,35 @@
+"""Removes the folders that jobs have written in."""
+
+import asyncio
+import subprocess
+from pathlib import Path
+from typing import NoReturn
+
+from trainshed.cluster.store import Store
+
+AT_ONCE = 500
+
+
+class Trash:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._folders: asyncio.Queue[Path] = asyncio.Queue()
+
+    def add(self, folder: Path) -> None:
+        """It goes once the change that made it unwanted is on the disk."""
+        self._folders.put_nowait(folder)
+
+    async def run(self) -> NoReturn:
+        while True:
+            folders = [await self._folders.get()]
+            folders += [self._folders.get_nowait() for _ in range(min(self._folders.qsize(), AT_ONCE))]
+            await self._store.durable()
+            await remove(*folders)
+
+
+async def remove(*folders: Path) -> str:
+    """Returns any complaint. `rm` follows no link, and unlike `shutil.rmtree` copes with any depth."""
+    process = await asyncio.create_subprocess_exec(
+        "/bin/rm", "-rf", "--", *folders, stdin=subprocess.DEVNULL, stderr=subprocess.PIPE
+    )
+    return (await process.communicate())[1].decode(errors="replace").partition("\n")[0]
