@@ -46,6 +46,8 @@ class Shed:
         self.env = {name: value for name, value in os.environ.items() if name != "KUBECONFIG"}
         self.env |= {"TRAINSHED_HOME": str(self.home), "PATH": f"{BIN}:{os.environ['PATH']}", "OMP_NUM_THREADS": "1"}
         self.server = None
+        self.prefix = []
+        """What every command is started through."""
         self._server_log = root / "serve.log"
 
     def serve(self, *options):
@@ -72,7 +74,8 @@ class Shed:
 
     def spawn(self, *words, env=None, **options):
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "cwd": self.folder} | options
-        return subprocess.Popen([BIN / "trainshed", *map(str, words)], env=self.env | (env or {}), **options)
+        command = [*self.prefix, BIN / "trainshed", *map(str, words)]
+        return subprocess.Popen(command, env=self.env | (env or {}), **options)
 
     def __call__(self, *words, code=0, input=None, **options):
         """Run a command to its end. It must exit with `code`, unless that is None."""

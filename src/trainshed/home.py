@@ -4,6 +4,10 @@ import fcntl
 import os
 import stat
 
+SYSTEM_HOME = "/var/lib/trainshed"
+
+_SYSTEM_MARK = "system"
+_OTHERS_WRITE = stat.S_IWGRP | stat.S_IWOTH
 _NETWORK_FILE_SYSTEMS = ("nfs", "cifs", "smb", "lustre", "gpfs", "beegfs", "ceph", "afs", "wekafs", "fuse.sshfs")
 
 
@@ -15,11 +19,63 @@ class AlreadyServing(HomeError):
     pass
 
 
-def locate() -> str:
+def locate(*, system: bool = False) -> str:
     if named := os.environ.get("TRAINSHED_HOME"):
         return os.path.abspath(os.path.expanduser(named))
+    if system or is_system(SYSTEM_HOME):
+        return SYSTEM_HOME
     usual = os.path.join(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), "trainshed")
     return f"/var/tmp/trainshed-{os.geteuid()}" if _network_file_system(usual) else usual
+
+
+def is_system(home: str) -> bool:
+    """Whether it is the folder of a server for every user."""
+    mark = os.path.join(home, _SYSTEM_MARK)
+    return os.path.exists(mark) and not any(
+        os.stat(p).st_uid or os.stat(p).st_mode & _OTHERS_WRITE for p in (home, mark)
+    )
+
+
+def prepare_system(home: str) -> None:
+    """As `prepare`, for root. Users can pass through the folder, to the socket and to what is theirs, and no more."""
+    umask = os.umask(0o022)
+    try:
+        prepare(home)
+        if fault := fault_on_the_way(os.path.dirname(home), listed=False):
+            raise HomeError(f"{home} cannot serve every user, because {fault}; set TRAINSHED_HOME to another folder")
+        if os.listdir(home) and not (is_system(home) or os.path.exists(os.path.join(home, "store.db"))):
+            raise HomeError(f"{home} holds other files; set TRAINSHED_HOME to a new folder")
+        os.chmod(home, 0o711)
+        open(os.path.join(home, _SYSTEM_MARK), "a").close()
+    finally:
+        os.umask(umask)
+
+
+def fault_in(path: str, *, listed: bool = True) -> str | None:
+    """Why root could not trust this file, or other users not use it. A folder may be only passed through."""
+    status = os.lstat(path)
+    mode, is_folder = status.st_mode, stat.S_ISDIR(status.st_mode)
+    if status.st_uid:
+        return f"{path} does not belong to root"
+    if stat.S_ISLNK(mode):
+        return None
+    writers = mode & (_OTHERS_WRITE if status.st_gid else stat.S_IWOTH)
+    if writers and not (mode & stat.S_ISVTX and is_folder and not listed):
+        return f"other users can write to {path}"
+    needed = stat.S_IROTH * listed | stat.S_IXOTH * is_folder
+    return None if mode & needed == needed else f"other users cannot read {path}"
+
+
+def fault_on_the_way(path: str, *, listed: bool = True) -> str | None:
+    """The same of a path, of each folder above it, and of wherever their links lead."""
+    parent = os.path.dirname(path)
+    fault = fault_on_the_way(parent, listed=False) if parent != path else None
+    if fault or not os.path.lexists(path):
+        return fault
+    if os.path.islink(path) and os.path.exists(path):
+        target = os.path.normpath(os.path.join(os.path.realpath(parent), os.readlink(path)))
+        return fault_in(path) or fault_on_the_way(target, listed=listed)
+    return fault_in(path, listed=listed)
 
 
 def prepare(home: str) -> None:
@@ -40,7 +96,7 @@ def prepare(home: str) -> None:
 
 def check_owner(home: str) -> None:
     """Whoever owns the folder owns the socket, and would be sent our environment."""
-    if os.stat(home).st_uid != os.geteuid():
+    if os.stat(home).st_uid != os.geteuid() and not is_system(home):
         raise HomeError(f"{home} belongs to another user; set TRAINSHED_HOME to a folder of your own")
 
 

@@ -17,12 +17,24 @@ _MODULES = {
     "manifests": ("apply", "delete"),
     "render": ("render",),
     "simulate": ("simulate",),
+    "checkpoints": ("checkpoints",),
+    "service": ("install-service",),
     "serve": ("serve", "stop", "kubeconfig"),
     "install": ("manifests",),
     "imports": ("import",),
     "operator": ("operator",),
 }
-_WITHOUT_CLUSTER = ("render", "simulate", "import", "serve", "stop", "kubeconfig", "manifests")
+_WITHOUT_CLUSTER = (
+    "render",
+    "simulate",
+    "import",
+    "serve",
+    "stop",
+    "kubeconfig",
+    "manifests",
+    "checkpoints",
+    "install-service",
+)
 
 
 class _Commands(click.Group):
@@ -32,7 +44,7 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         for module, names in _MODULES.items():
             if cmd_name in names:
-                function = f"{cmd_name}_" if keyword.iskeyword(cmd_name) else cmd_name
+                function = f"{cmd_name}_" if keyword.iskeyword(cmd_name) else cmd_name.replace("-", "_")
                 command: click.Command = getattr(importlib.import_module(f"{__name__}.{module}"), function)
                 return command
         return None

@@ -33,7 +33,7 @@ def versions(client: Client, name: str) -> Iterator[Json]:
 
 def attach(client: Client, name: str, output: Output | None) -> Json:
     """Returns the job once it has ended. Ctrl-C leaves it running."""
-    story = _Story(client, output)
+    story = Story(client, output)
     try:
         for job in versions(client, name):
             story.tell(job)
@@ -51,10 +51,10 @@ def attach(client: Client, name: str, output: Output | None) -> Json:
 
 def replay(client: Client, job: Json, output: Output) -> None:
     """Print the job's output so far."""
-    _Story(client, output).tell_attempts(job)
+    Story(client, output).tell_attempts(job)
 
 
-class _Story:
+class Story:
     def __init__(self, client: Client, output: Output | None) -> None:
         self._client, self._output = client, output
         self._told = 0
@@ -105,7 +105,7 @@ def summary(client: Client, job: Json) -> str:
         text += f", with {counted(job['preemptions'], 'preemption')}"
     if job["state"] != "Failed":
         return text + "."
-    text += f": {job['message']}."
+    text += f": {job['message']}." if job["message"] else "."
     if job["attempts"] and (lines := last_lines(client, job["attempts"][-1])):
         text += " Its last lines:" + "".join(f"\n  | {line.expandtabs()}" for line in lines)
     return plain(click.unstyle(text))

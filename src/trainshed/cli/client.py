@@ -63,7 +63,8 @@ class Client(Protocol):
     def move(self, name: str, to: dict[str, str | None]) -> list[str]:
         """Give a waiting job another `pool`, `queue` or `priority`. Returns warnings."""
 
-    def queue(self, verb: str, name: str, gpus: int | None = None) -> None: ...
+    def queue(self, verb: str, name: str, gpus: int | None = None, grants: Json | None = None) -> None:
+        """`grants` are the annotations that say who may use it."""
 
     def node(self, verb: str, name: str, gpu: str | None) -> None:
         """Drain, disable or enable a node, or one of its GPUs."""
@@ -124,8 +125,10 @@ class EmbeddedClient:
     def node(self, verb: str, name: str, gpu: str | None) -> None:
         self.post(f"/nodes/{segment(name)}/{verb}", {"gpu": gpu})
 
-    def queue(self, verb: str, name: str, gpus: int | None = None) -> None:
-        self.post(f"/queues/{segment(name)}/{verb}", {"gpus": gpus, "namespace": self.namespace})
+    def queue(self, verb: str, name: str, gpus: int | None = None, grants: Json | None = None) -> None:
+        self.post(
+            f"/queues/{segment(name)}/{verb}", {"gpus": gpus, "namespace": self.namespace, "grants": grants or {}}
+        )
 
     def apply(self, documents: list[Json], *, dry_run: bool, create_only: bool, in_folder: bool) -> Any:
         from trainshed.api import submission
@@ -199,8 +202,14 @@ class EmbeddedClient:
     def _connect(self) -> socket.socket:
         told = False
         while (connection := self._try_connecting()) is None:
+            is_system = home.is_system(self.home)
+            if is_system and not self._has_connected:
+                raise click.ClickException(
+                    f"this machine's server, in {self.home}, is not running; "
+                    "an administrator can start it with `sudo systemctl start trainshed`"
+                )
             # A server that was stopped on purpose takes its socket with it. Whoever stopped it wants it stopped.
-            if self._has_connected and not os.path.exists(os.path.join(self.home, "socket")):
+            if is_system or (self._has_connected and not os.path.exists(os.path.join(self.home, "socket"))):
                 if not told:
                     click.echo("The server was stopped. Jobs go on, and this waits for it to be back.", err=True)
                 told = True

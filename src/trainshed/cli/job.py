@@ -22,6 +22,9 @@ def logs(job: str, follow: bool, rank: int | None, tail: int | None, namespace: 
     """Print a job's output, from all ranks and attempts."""
     client = connect(namespace)
     detail = client.job(job)
+    if detail.get("outline"):
+        owner = detail["owner"]
+        raise click.ClickException(f"job {job} is {owner}'s; only {owner} or an administrator may read its log")
     if rank is not None and 0 < detail["pods"] <= rank:
         raise click.ClickException(f"job {job} has no rank {rank}; its ranks are 0 to {detail['pods'] - 1}")
     if follow and detail["state"] not in FINAL_STATES:

@@ -73,6 +73,7 @@ def queues(output: str) -> None:
         "BORROWED": lambda queue: queue["borrowed_gpus"],
         "RUNNING": lambda queue: queue["running"],
         "WAITING": lambda queue: queue["waiting"],
+        "FOR": lambda queue: queue["open_to"],
         "NOTE": lambda queue: queue["message"],
     }
     _show(rows, output, columns, "No queues. Make one with `trainshed queue create NAME --gpus N`.")

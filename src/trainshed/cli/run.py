@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 import time
 from typing import Any
 
@@ -10,7 +11,7 @@ import click
 from trainshed.api import keys, quantity
 from trainshed.cli import options
 from trainshed.cli.attach import attach, conclude
-from trainshed.cli.client import RETRY_INTERVAL, Client, Disconnected, Json, Refusal, connect
+from trainshed.cli.client import RETRY_INTERVAL, Client, Disconnected, EmbeddedClient, Json, Refusal, connect
 from trainshed.cli.output import Output
 from trainshed.cli.printing import as_json, counted, note, plain, warn
 
@@ -78,14 +79,16 @@ def _variables(ctx: click.Context, param: click.Parameter, pairs: tuple[str, ...
 @click.option("--retries", type=options.count, default=0, metavar="N", help="Restarts after a failure. [default: 0]")
 @click.option("--dry-run", is_flag=True, help="Say whether it would start now, where, and whom it would preempt.")
 @click.option("-d", "--detach", is_flag=True, help="Print the job's name and return.")
+@click.option("-it", "-ti", "interactive", is_flag=True, help="Give the job this terminal, as for a shell.")
 @options.namespace
 @options.cluster
 @options.output
 @click.argument("command", nargs=-1, required=True)
-def run(dry_run: bool, detach: bool, namespace: str | None, output: str, **job: Any) -> None:
+def run(dry_run: bool, detach: bool, interactive: bool, namespace: str | None, output: str, **job: Any) -> None:
     """Run a command as a job, in this folder and environment, or on Kubernetes in an image.
 
     It streams the job's output and exits with its code. Ctrl-C only detaches.
+    With -it, Ctrl-C goes to the job, and the job ends with the terminal.
 
     \b
     Example:
@@ -93,6 +96,9 @@ def run(dry_run: bool, detach: bool, namespace: str | None, output: str, **job: 
     """
     _check_command(job["command"], job["env"])
     client = connect(namespace)
+    if interactive:
+        _check_interactive(client, job, detach)
+        job["env"] |= {keys.TERMINAL: "true"}
     result = _submit(client, _train_job(**job), dry_run)
     for warning in result["warnings"]:
         warn(warning)
@@ -105,9 +111,23 @@ def run(dry_run: bool, detach: bool, namespace: str | None, output: str, **job: 
         as_json(result["preview"]) if output == "json" else click.echo(plain("\n".join(result["preview"]["lines"])))
     elif detach:
         as_json(result) if output == "json" else click.echo(result["name"])
+    elif interactive and isinstance(client, EmbeddedClient):
+        from trainshed.cli.terminal import interact
+
+        interact(client, f"trainjob/{result['name']}")
     else:
         note(f"Submitted {result['name']}.")
         conclude(client, attach(client, f"trainjob/{result['name']}", Output(client, follow=True)))
+
+
+def _check_interactive(client: Client, job: Json, detach: bool) -> None:
+    if not client.is_local:
+        raise click.UsageError("-it is for the embedded server; on Kubernetes, use `kubectl exec -it` on a running job")
+    for option, is_given in (("-d", detach), ("--nodes", (job["nodes"] or 1) > 1), ("--retries", job["retries"])):
+        if is_given:
+            raise click.UsageError(f"-it joins this terminal to one run of one process; leave out {option}")
+    if not (sys.stdin.isatty() and sys.stdout.isatty()):
+        raise click.UsageError("-it needs a terminal; leave it out, or over ssh use `ssh -t`")
 
 
 def _check_command(command: tuple[str, ...], variables: dict[str, str]) -> None:

@@ -1,10 +1,13 @@
 """`serve`, `stop` and `kubeconfig`."""
 
 import base64
+import grp
 import os
 import select
 import sys
+from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
 import click
 
@@ -16,19 +19,52 @@ from trainshed.cli.printing import as_json, warn
 MOST_DECLARED_GPUS = 4096
 
 
+def _group(ctx: click.Context, param: click.Parameter, name: str | None) -> str | None:
+    try:
+        return None if name is None else grp.getgrnam(name).gr_name
+    except KeyError:
+        raise click.BadParameter(f'this machine has no group "{name}"; make it with `groupadd`') from None
+
+
+def server_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Those that `install-service` passes on to `serve`."""
+    declare, keep = "Declare this many, instead of detecting.", "How long finished jobs and their logs stay"
+    for option in (
+        click.option(
+            "--admin-group", callback=_group, metavar="NAME", help="Its members are administrators, as root is."
+        ),
+        click.option("--keep", callback=options.seconds, metavar="T", help=f"{keep}; 0 is for ever. [default: 30d]"),
+        click.option("--config", metavar="FILE", help="A Kueue Configuration, for fair sharing."),
+        click.option("--port", type=click.IntRange(0, 65535), help="On 127.0.0.1. By default, any free one."),
+        click.option("--cpus", type=click.IntRange(1, 1_000_000), help=declare),
+        click.option("--gpus", type=click.IntRange(0, MOST_DECLARED_GPUS), help=declare),
+    ):
+        command = option(command)
+    return command
+
+
 @click.command()
-@click.option("--gpus", type=click.IntRange(0, MOST_DECLARED_GPUS), help="Declare this many, instead of detecting.")
-@click.option("--cpus", type=click.IntRange(1, 1_000_000), help="Declare this many, instead of detecting.")
-@click.option("--port", type=click.IntRange(0, 65535), default=0, help="On 127.0.0.1. By default, any free one.")
-@click.option("--config", metavar="FILE", help="A Kueue Configuration, for fair sharing.")
+@server_options
+@click.option("--system", is_flag=True, help="As root: serve every user of this machine, and run jobs as them.")
 @click.option("--as-before", is_flag=True, hidden=True, help="Use the last settings, as client commands do.")
-def serve(gpus: int | None, cpus: int | None, port: int, config: str | None, as_before: bool) -> None:
+def serve(
+    gpus: int | None,
+    cpus: int | None,
+    port: int | None,
+    config: str | None,
+    keep: int | None,
+    admin_group: str | None,
+    system: bool,
+    as_before: bool,
+) -> None:
     """Run the server in the foreground.
 
-    Other commands start it by themselves, with the settings that it last had.
+    Other commands start a private one by themselves, with the settings that it last had.
     """
-    folder, configuration = home.locate(), read_configuration(config) if config else None
-    home.prepare(folder)
+    if admin_group and not system:
+        raise click.UsageError("--admin-group goes with --system; any other server serves its owner alone")
+    configuration = read_configuration(config) if config else None
+    folder = _prepared_folder(system)
     try:
         home.lock(folder)
     except home.AlreadyServing as error:
@@ -43,16 +79,31 @@ def serve(gpus: int | None, cpus: int | None, port: int, config: str | None, as_
     from trainshed.api.errors import StorageFailed
     from trainshed.cluster.database import UnusableStore
     from trainshed.server import embedded
-    from trainshed.server.settings import Settings
+    from trainshed.server.settings import RETENTION, Settings
 
     logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
     settings = Settings.load(Path(folder))
     if not as_before:
-        settings = Settings(gpus, cpus, port, configuration, settings.last_port)
+        retention = RETENTION if keep is None else keep
+        settings = Settings(gpus, cpus, port or 0, configuration, settings.last_port, system, admin_group, retention)
     try:
         asyncio.run(embedded.serve(Path(folder), settings, lambda facts: click.echo(f"Trainshed is ready: {facts}")))
     except (UnusableStore, StorageFailed, OSError) as error:
         raise click.ClickException(str(error)) from error
+
+
+def _prepared_folder(system: bool) -> str:
+    folder = home.locate(system=system)
+    if system and os.geteuid():
+        raise click.ClickException("only root can run jobs as other users; use sudo, or leave out --system")
+    if system:
+        home.prepare_system(folder)
+    elif home.is_system(folder):
+        fix = "add --system, or for a private server set TRAINSHED_HOME to a folder of your own"
+        raise click.ClickException(f"{folder} is the folder of this machine's shared server; {fix}")
+    else:
+        home.prepare(folder)
+    return folder
 
 
 def read_configuration(path: str) -> Json:

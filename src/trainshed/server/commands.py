@@ -20,6 +20,7 @@ from trainshed.server.credentials import Credentials
 from trainshed.server.desk import Batch, Desk, Move
 from trainshed.server.identity import USER, Identities
 from trainshed.server.reports import receive_report
+from trainshed.server.retention import Checkpoints
 
 ROOT = "/trainshed/v1"
 LONGEST_POLL = 30.0
@@ -29,8 +30,9 @@ Answer = Callable[[web.Request], Awaitable[object]]
 
 
 class _QueueOrder(msgspec.Struct):
-    gpus: int
+    gpus: int | None = None
     namespace: str = "default"
+    grants: dict[str, str] = {}
 
 
 class _NodeOrder(msgspec.Struct):
@@ -41,16 +43,27 @@ class _Client(msgspec.Struct):
     path: bytes
 
 
+class _Folder(msgspec.Struct):
+    name: str
+
+
 class _Revocation(msgspec.Struct):
     user: str | None = None
 
 
 class Commands:
     def __init__(
-        self, store: Store, desk: Desk, identities: Identities, credentials: Credentials, url: str, stop: asyncio.Event
+        self,
+        store: Store,
+        desk: Desk,
+        checkpoints: Checkpoints,
+        identities: Identities,
+        credentials: Credentials,
+        url: str,
+        stop: asyncio.Event,
     ) -> None:
         self._store, self._desk, self._identities, self._credentials = store, desk, identities, credentials
-        self._url, self._stop = url, stop
+        self._checkpoints, self._url, self._stop = checkpoints, url, stop
 
     def routes(self) -> list[web.RouteDef]:
         job = "/namespaces/{namespace}/jobs/{name}"
@@ -63,6 +76,8 @@ class Commands:
             ("POST", job + "/move", self._move),
             ("POST", "/nodes/{name}/{verb:drain|disable|enable}", self._node),
             ("POST", "/queues/{name}/{verb:create|set|delete}", self._queue),
+            ("GET", "/checkpoints", self._list_checkpoints),
+            ("POST", "/checkpoints/delete", self._delete_checkpoints),
             ("POST", "/kubeconfig", self._kubeconfig),
             ("POST", "/revoke", self._revoke),
             ("POST", "/report", self._report),
@@ -139,11 +154,19 @@ class Commands:
         user, name, verb = request[USER], request.match_info["name"], request.match_info["verb"]
         if verb == "delete":
             self._desk.delete_queue(user, name)
-        elif verb == "set":
-            self._desk.set_queue(user, name, (await _body(request, _QueueOrder)).gpus)
+            return {}
+        order = await _body(request, _QueueOrder)
+        if verb == "set":
+            self._desk.set_queue(user, name, order.gpus, order.grants)
         else:
-            order = await _body(request, _QueueOrder)
-            self._desk.create_queue(user, name, order.namespace, order.gpus)
+            self._desk.create_queue(user, name, order.namespace, order.gpus or 0, order.grants)
+        return {}
+
+    async def _list_checkpoints(self, request: web.Request) -> object:
+        return self._checkpoints.of(request[USER])
+
+    async def _delete_checkpoints(self, request: web.Request) -> object:
+        await self._checkpoints.delete(request[USER], (await _body(request, _Folder)).name)
         return {}
 
     async def _kubeconfig(self, request: web.Request) -> object:

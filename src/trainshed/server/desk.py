@@ -196,20 +196,21 @@ class Desk:
         if state.is_final:
             raise Conflict(f"job {name_of(job)} has already ended: it is {state}")
 
-    def create_queue(self, user: User, name: str, namespace: str, gpus: int) -> None:
+    def create_queue(self, user: User, name: str, namespace: str, gpus: int, grants: dict[str, str]) -> None:
         if self._store.get(CLUSTER_QUEUE, name):
             raise AlreadyExists(f"queue {name} already exists; change it with `trainshed queue set {name} --gpus N`")
         with self._store.transaction():
-            self._registry.create(user, CLUSTER_QUEUE, teams.cluster_queue(name, gpus))
+            self._registry.create(user, CLUSTER_QUEUE, _granting(teams.cluster_queue(name, gpus), grants))
             self._registry.apply(user, teams.local_queue(name, namespace))
 
-    def set_queue(self, user: User, name: str, gpus: int) -> None:
+    def set_queue(self, user: User, name: str, gpus: int | None, grants: dict[str, str]) -> None:
         queue = copy.deepcopy(self._queue(name))
-        quotas = teams.gpu_quotas(queue)
-        if len(quotas) != 1:
-            raise BadRequest(f"queue {name} has GPUs of {len(quotas)} flavors; change it with `trainshed apply -f`")
-        quotas[0]["nominalQuota"] = str(gpus)
-        self._registry.update(user, CLUSTER_QUEUE, queue)
+        if gpus is not None:
+            quotas = teams.gpu_quotas(queue)
+            if len(quotas) != 1:
+                raise BadRequest(f"queue {name} has GPUs of {len(quotas)} flavors; change it with `trainshed apply -f`")
+            quotas[0]["nominalQuota"] = str(gpus)
+        self._registry.update(user, CLUSTER_QUEUE, _granting(queue, grants))
 
     def delete_queue(self, user: User, name: str) -> None:
         queue = self._queue(name)
@@ -250,6 +251,10 @@ def placed(batch: Batch) -> tuple[list[tuple[int, Key, Json]], dict[int, ApiErro
         seen.add(key)
         entries.append((index, key, with_metadata(document, namespace=key.namespace) if kind.namespaced else document))
     return sorted(entries, key=lambda entry: KINDS.index(entry[1].kind)), faults
+
+
+def _granting(queue: Json, grants: dict[str, str]) -> Json:
+    return with_annotations(queue, grants) if grants else queue
 
 
 def _result(key: Key, action: str, warnings: list[str]) -> Json:

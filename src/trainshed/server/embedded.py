@@ -41,6 +41,7 @@ from trainshed.server.identity import USER, Identities
 from trainshed.server.policy import ServerPolicy
 from trainshed.server.registry import Registry
 from trainshed.server.reports import REPORT_PATH, report_files
+from trainshed.server.retention import Checkpoints, Retention
 from trainshed.server.seed import seed
 from trainshed.server.settings import Settings
 
@@ -64,10 +65,8 @@ async def serve(home: Path, settings: Settings, on_ready: Callable[[str], None])
         replace(settings, last_port=port).save(home)
         url = f"https://127.0.0.1:{port}"
 
-        identities, credentials = (
-            Identities(store, system=settings.system, admin_group=settings.admin_group),
-            Credentials(home / "tls.pem"),
-        )
+        identities = Identities(store, system=settings.system, admin_group=settings.admin_group)
+        credentials = Credentials(home / "tls.pem")
         machine = Machine.measure(home, declared_gpus=settings.gpus, declared_cpus=settings.cpus)
         seed(store, machine, identities.owner.name)
 
@@ -81,10 +80,13 @@ async def serve(home: Path, settings: Settings, on_ready: Callable[[str], None])
         agent = Agent(store, folders, planner, partial(report_files, credentials, url + REPORT_PATH))
         gangs = GangController(store, LocalSite(store), recorder)
         quotas = (PoolController(store), BalanceController(store), DormancyReporter(store))
-        loops = (store, recorder, *quotas, IntakeController(store, recorder), admission, gangs, agent)
+        retention = Retention(store, settings.retention)
+        loops = (store, recorder, *quotas, IntakeController(store, recorder), admission, gangs, agent, retention)
 
         registry = Registry(store, ServerPolicy(store, identities.is_admin))
-        commands = Commands(store, Desk(store, registry, admission), identities, credentials, url, stop)
+        commands = Commands(
+            store, Desk(store, registry, admission), Checkpoints(store, folders), identities, credentials, url, stop
+        )
         app = web.Application(middlewares=[rest.errors, _identifying(identities)], client_max_size=LARGEST_BATCH)
         app.add_routes([*commands.routes(), *rest.routes(store, registry, agent.logs)])
         runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.1)

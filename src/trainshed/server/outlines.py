@@ -44,7 +44,7 @@ def of_object(obj: Json) -> Json:
 
 def of_job(job: Json) -> Json:
     """Of a row or a detail from `views`. The words of a failure may quote the job; the scheduler's own do not."""
-    outline = _only(job, _JOB_FIELDS)
+    outline = _only(job, _JOB_FIELDS) | {"outline": True}
     outline["message"] = "" if job["state"] in (State.FAILED, State.STOPPING) else job["message"]
     if "attempts" in job:
         outline["attempts"] = [

@@ -8,6 +8,8 @@ from trainshed.api.objects import Json
 from trainshed.files import replace_file
 from trainshed.home import HomeError
 
+RETENTION = 30 * 86_400
+
 
 class Settings(msgspec.Struct, frozen=True):
     gpus: int | None = None
@@ -19,7 +21,7 @@ class Settings(msgspec.Struct, frozen=True):
     """Tried first when any port will do, so that kubeconfigs stay good."""
     system: bool = False
     admin_group: str | None = None
-    retention: float = 30 * 86_400
+    retention: float = RETENTION
     """Seconds for which a finished job is kept, with its logs. Zero keeps it for ever."""
 
     @classmethod

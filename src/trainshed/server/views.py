@@ -36,6 +36,7 @@ from trainshed.cluster.interface import Cluster
 from trainshed.controllers import teams
 from trainshed.controllers.workloads import workload_of
 from trainshed.scheduler.specs import WHOLE_NODE
+from trainshed.server import grants
 from trainshed.translate import status
 from trainshed.translate.nodes import out_of_use
 from trainshed.translate.setup import UNREADABLE
@@ -187,6 +188,10 @@ def queues(cluster: Cluster) -> list[Json]:
                 "borrowed_gpus": max(0, used[name] - guaranteed),
                 "running": running[name],
                 "waiting": waiting[name],
+                "users": grants.listed(queue, keys.USERS),
+                "groups": grants.listed(queue, keys.GROUPS),
+                "priorities": grants.listed(queue, keys.PRIORITIES),
+                "open_to": grants.audience(queue) if grants.is_restricted(queue) else None,
                 "local_queues": sorted("/".join(key) for key, target in behind.items() if target == name),
                 "message": active["message"] if active and active["status"] == "False" else "",
             }

@@ -145,7 +145,9 @@ class KubernetesClient:
             _desk(seen).set_node(_ANYONE, name, verb, gpu)
         self._wait(writes.perform(self._session, seen.steps))
 
-    def queue(self, verb: str, name: str, gpus: int | None = None) -> None:
+    def queue(self, verb: str, name: str, gpus: int | None = None, grants: Json | None = None) -> None:
+        if grants:
+            raise click.UsageError("on Kubernetes, RBAC and a ClusterQueue's namespaceSelector say who may use a queue")
         needed = (kinds.CLUSTER_QUEUE, kinds.LOCAL_QUEUE, kinds.NAMESPACE, kinds.NODE, kinds.RESOURCE_POOL)
         seen = self._wait(self._session.read((*needed, WORKLOAD) if verb == "delete" else needed))
         self._require(seen, *sorted(seen.hidden | seen.partial, key=kinds.KINDS.index), wholly=True)
@@ -154,9 +156,9 @@ class KubernetesClient:
             if gpus is None:
                 desk.delete_queue(_ANYONE, name)
             elif verb == "set":
-                desk.set_queue(_ANYONE, name, gpus)
+                desk.set_queue(_ANYONE, name, gpus, {})
             else:
-                desk.create_queue(_ANYONE, name, self.namespace, gpus)
+                desk.create_queue(_ANYONE, name, self.namespace, gpus, {})
         self._wait(writes.perform(self._session, seen.steps))
 
     def apply(self, documents: list[Json], *, dry_run: bool, create_only: bool, in_folder: bool) -> list[Json]:
