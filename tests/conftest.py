@@ -1,5 +1,6 @@
 import pytest
 
+from tests.nvml import cards  # noqa: F401
 from tests.shed import opened
 
 

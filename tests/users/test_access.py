@@ -26,6 +26,13 @@ def idle(name, labels=None, **spec):
     return marked(job(name, container("sleep 600"), **spec), **(labels or {}))
 
 
+def suspended(api, doc):
+    api.create(doc)
+    api.patch(doc, {"spec": {"suspend": True}})
+    api.shed.until(doc["metadata"]["name"], "Held")
+    return doc
+
+
 def own_runtime(name, script, **spec):
     node = replicated("node", container(script, "node"), step="trainer", spec=spec)
     return runtime(name, node) | {"kind": "TrainingRuntime"}
@@ -151,7 +158,10 @@ def test_the_kubeflow_sdk_lists_a_namespace_that_holds_others_jobs(box, adas):
     from kubeflow.common.types import KubernetesBackendConfig
     from kubeflow.trainer import TrainerClient
 
-    framework = {"metadata": {"labels": {"trainer.kubeflow.org/framework": "torch"}}}
+    framework = {
+        "metadata": {"labels": {"trainer.kubeflow.org/framework": "torch"}},
+        "spec": {"mlPolicy": {"numNodes": 1}},
+    }
     box.api("ada").patch(own_runtime("adas-runtime", ""), framework)
     client = TrainerClient(KubernetesBackendConfig(config_file=str(box.bob.kubeconfig()), namespace="default"))
 
@@ -165,7 +175,7 @@ def test_the_kubeflow_sdk_lists_a_namespace_that_holds_others_jobs(box, adas):
 def test_a_pod_cannot_use_anothers_secret_or_config_map(box, adas, name, source):
     told = box.api("bob").failure(job(f"borrow-{name}", container("env", envFrom=[source])))
 
-    assert "is ada's" in told
+    assert "a job may use only its owner" in told
     assert TOKEN not in told
 
 
@@ -208,9 +218,7 @@ def test_m4_a_queue_is_for_the_users_and_groups_that_it_names(box):
     forbidden(bob.attempt(document("LocalQueue", "back-door", KUEUE, spec={"clusterQueue": "vision"})))
     forbidden(bob.http.post(f"{COMMANDS}/queues/vision/set", json={"grants": {keys.USERS: "bob"}}))
 
-    bob.create(mover := idle("mover"))
-    bob.http.post(f"{JOBS}/mover/hold").raise_for_status()
-    box.root.until("mover", "Held")
+    mover = suspended(bob, idle("mover"))
     forbidden(bob.http.patch(bob.url(mover, "mover"), json={"metadata": {"labels": in_vision}}, headers=MERGE))
     box.olga("queue", "set", "vision", "--users", "bob")
     bob.patch(mover, {"metadata": {"labels": in_vision}})
@@ -224,7 +232,7 @@ def test_m4_a_priority_above_normal_has_to_be_given(box):
     assert "--priorities high" in forbidden(bob.attempt(idle("pushy", high)))
     forbidden(bob.attempt(idle("pushy", priorityClassName="urgent")))
     forbidden(bob.attempt(own_runtime("pushy", "true", priorityClassName="urgent")))
-    bob.create(modest := idle("modest", {keys.PRIORITY_CLASS: "low"}))
+    modest = suspended(bob, idle("modest", {keys.PRIORITY_CLASS: "low"}))
     forbidden(bob.http.patch(bob.url(modest, "modest"), json={"metadata": {"labels": high}}, headers=MERGE))
 
     order = {"gpus": 0, "grants": {keys.PRIORITIES: "high"}}

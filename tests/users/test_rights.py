@@ -110,7 +110,7 @@ def test_a_claim_is_its_owners_alone(box):
 
     box.api("ada").run(claim, job("writer", writer, volumes=volumes))
 
-    assert "is ada's" in box.api("bob").failure(job("intruder", writer, volumes=volumes))
+    assert "a job may use only its owner" in box.api("bob").failure(job("intruder", writer, volumes=volumes))
 
 
 def test_m2_removing_a_jobs_folders_follows_none_of_its_links(box, roots):
