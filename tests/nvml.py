@@ -1,5 +1,6 @@
 """A stand-in for NVIDIA's library. A JSON file beside it, named after a GPU, says what is the matter with that."""
 
+import os
 import uuid
 
 import pytest
@@ -38,4 +39,4 @@ def cards(tmp_path):
     """Two GPUs, as a stand-in for NVIDIA's library reports them, and the variables that put it in place."""
     uuids = [f"GPU-{uuid.uuid4()}" for _ in range(2)]
     (tmp_path / "pynvml.py").write_text(f"UUIDS = {uuids}\n{STAND_IN_NVML}")
-    return uuids, {"PYTHONPATH": str(tmp_path)}
+    return uuids, {"PYTHONPATH": os.pathsep.join(filter(None, (str(tmp_path), os.environ.get("PYTHONPATH"))))}

@@ -34,7 +34,7 @@ def suspended(api, doc):
 
 
 def own_runtime(name, script, **spec):
-    node = replicated("node", container(script, "node"), step="trainer", spec=spec)
+    node = replicated("node", container(script, "node", image="lab/torch"), step="trainer", spec=spec)
     return runtime(name, node) | {"kind": "TrainingRuntime"}
 
 

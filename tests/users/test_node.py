@@ -150,9 +150,9 @@ def test_p2_a_process_that_survives_sigkill_fences_its_gpu_alone(unstarted):
 
 
 def test_p7_endless_output_harms_nobody(box):
-    api, megabytes = box.api("ada"), 400
-    flood = f"echo first; until [ -e {box.ada.folder}/go ]; do sleep 0.05; done; tr '\\0' '\\377' < /dev/zero | head -c {megabytes}M"
-    api.create(doc := job("flood", container(f"{flood}; echo; echo last")))
+    api, flood = box.api("ada"), r"tr '\0' '\377' < /dev/zero | head -c 400M"
+    script = f"echo first; until [ -e {box.ada.folder}/go ]; do sleep 0.05; done; {flood}; echo; echo last"
+    api.create(doc := job("flood", container(script)))
     (pod,) = box.root.until("flood", "Running")["attempts"][0]["pods"]
     url, follow = f"/api/v1/namespaces/default/pods/{pod['name']}/log", {"follow": "true"}
     server = psutil.Process(box.root.server_pid())

@@ -4,8 +4,9 @@ import fcntl
 import os
 import select
 import termios
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
+from tests.node.pods import document
 from tests.shed import PATIENCE, eventually
 from tests.users.box import UIDS
 
@@ -32,7 +33,13 @@ class Terminal:
 
     def type(self, keys, answer=""):
         os.write(self.fd, keys.encode())
-        self.expect(answer) if answer else None
+        if answer:
+            self.expect(answer)
+
+    def close(self):
+        if self.fd is not None:
+            os.close(self.fd)
+        self.fd = None
 
 
 @contextmanager
@@ -43,8 +50,7 @@ def at_terminal(shed, *words):
     finally:
         terminal.process.kill()
         terminal.process.wait()
-        with suppress(OSError):
-            os.close(terminal.fd)
+        terminal.close()
 
 
 def test_a_shell_has_its_gpu_its_window_its_keys_and_its_exit_code(box):
@@ -70,11 +76,12 @@ def test_a_job_ends_with_its_client_even_if_it_ignores_the_hang_up(box):
 
 
 def test_a_waiting_job_is_cancelled_when_its_terminal_closes(box):
-    olga = box.api("olga").http
-    olga.post("/trainshed/v1/queues/paused/create", json={"gpus": 0, "grants": {"trainshed.dev/max-running-jobs": "0"}})
+    olga = box.api("olga")
+    olga.http.post("/trainshed/v1/queues/paused/create", json={"gpus": 0}).raise_for_status()
+    olga.patch(document("ClusterQueue", "paused", "kueue.x-k8s.io/v1beta2"), {"spec": {"stopPolicy": "Hold"}})
     with at_terminal(box.bob, "--name", "impatient", "--queue", "paused", "--", "sh") as terminal:
         terminal.expect("impatient is waiting")
-        terminal.fd = os.close(terminal.fd) or -1
+        terminal.close()
 
         box.root.until("impatient", "Cancelled")
         eventually(lambda: terminal.process.poll() is not None)
