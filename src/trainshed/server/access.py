@@ -131,7 +131,8 @@ class Access:
         local = get(kinds.LOCAL_QUEUE, target.queue, namespace_of(gang.job))
         implied = target.queue if target.queue == teams.DEFAULT_QUEUE or target.scheduler else ""
         queue = get(kinds.CLUSTER_QUEUE, local["spec"]["clusterQueue"] if local else implied)
-        for place in filter(None, (queue, target.pool)):
+        lender = queue and get(kinds.RESOURCE_POOL, name_of(queue))  # A job may name one pool, and another's queue.
+        for place in filter(None, (queue, target.pool, lender)):
             grants.check_place(user, place)
         if priority := get(kinds.WORKLOAD_PRIORITY_CLASS, gang.priority_class or ""):
             grants.check_priority(user, priority, queue)
