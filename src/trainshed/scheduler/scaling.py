@@ -17,6 +17,7 @@
         scheduler.handle(FleetChanged(replace(scaling.fleet, machines=tuple(machines))))
 
 When a machine has booted, send `NodeUpserted(spec.node(name, shape))` and the fleet with that machine's `node` set.
+If the flavor has a `pool`, the node needs it too.
 When a launch fails, send `fleet.failed(error, now)`. When the cloud takes a machine back, send it as RECLAIMED.
 Ask again after any change, at `scaling.due`, and after closing a machine.
 """
