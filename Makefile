@@ -8,6 +8,7 @@ demo: .venv/examples.stamp
 
 test: lint
 	scripts/install-kubectl
+	scripts/install-chromium
 	scripts/install-mpi
 	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest -n 3 --dist loadfile

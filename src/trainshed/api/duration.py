@@ -31,3 +31,12 @@ def render(seconds: float) -> str:
         count, left = divmod(left, int(_SECONDS[unit]))
         text += f"{count}{unit}" if count else ""
     return text or "0s"
+
+
+def brief(seconds: float) -> str:
+    """A length of time, in its two largest units."""
+    whole = int(seconds)
+    for big, small, size, part in (("d", "h", 86400, 3600), ("h", "m", 3600, 60), ("m", "s", 60, 1)):
+        if whole >= size:
+            return f"{whole // size}{big}{whole % size // part}{small}"
+    return f"{max(whole, 0)}s"

@@ -108,3 +108,6 @@ NUM_PROC_PER_NODE = "trainshed.dev/num-proc-per-node"
 """On a stored TrainJob: a `numProcPerNode` of `auto`, `cpu` or `gpu`, which the Kubeflow SDK could not read."""
 MPI_VERSION = "trainshed.dev/mpi-version"
 """On a stored MPIJob: the version in which it was submitted, if not the stored one."""
+
+DASHBOARD_KEY = "trainshed-dashboard"
+"""On Kubernetes, the Secret with which sign-in links are signed."""

@@ -62,6 +62,9 @@ class Attempt(msgspec.Struct, frozen=True, omit_defaults=True):
     admission: str
     """The id of its placement."""
     started: float
+    queue: str = ""
+    gpus: int = 0
+    """With the ClusterQueue: what it was granted, for the accounts."""
     ports: dict[str, int] = {}
     """Where pods share one network: the real port that stands for each `host:port` of the gang."""
     pods: int = 0

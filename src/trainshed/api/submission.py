@@ -59,9 +59,9 @@ def profile_name(user: str) -> str:
     return f"profile-{user.encode().hex()}"
 
 
-def profile(user: str, token: bytes, path: bytes) -> Json:
+def profile(user: str, token: bytes, path: bytes | None) -> Json:
     metadata = {"name": profile_name(user), "namespace": PROFILES}
-    return _secret(metadata, user, _encoded(token=token, environment=b"PATH=" + path))
+    return _secret(metadata, user, _encoded(token=token) | (_encoded(environment=b"PATH=" + path) if path else {}))
 
 
 def _secret(metadata: Json, owner: str, data: dict[str, str]) -> Json:

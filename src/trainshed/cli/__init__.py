@@ -20,6 +20,7 @@ _MODULES = {
     "checkpoints": ("checkpoints",),
     "service": ("install-service",),
     "serve": ("serve", "stop", "kubeconfig"),
+    "operations": ("dashboard", "usage", "backup", "completion"),
     "install": ("manifests",),
     "imports": ("import",),
     "operator": ("operator",),
@@ -34,6 +35,8 @@ _WITHOUT_CLUSTER = (
     "manifests",
     "checkpoints",
     "install-service",
+    "backup",
+    "completion",
 )
 
 

@@ -6,9 +6,10 @@ from typing import NoReturn
 
 import click
 
+from trainshed.api import duration
 from trainshed.cli.client import Client, Json, Refusal
 from trainshed.cli.output import Output, last_lines
-from trainshed.cli.printing import counted, note, plain, span
+from trainshed.cli.printing import counted, note, plain
 
 FINAL_STATES = ("Succeeded", "Failed", "Cancelled")
 INTERRUPTED = 130
@@ -69,7 +70,7 @@ class Story:
         elif job["state"] == "Queued" and job["message"] and ("waits", number) not in self._said:
             explanation = self._client.why(f"{job['kind']}/{job['name']}")
             if explanation := explanation["explanation"]:
-                self._once("waits", number, f"{job['name']} is waiting: {explanation['summary']}")
+                self._once("waits", number, explanation["summary"])
 
     def tell_attempts(self, job: Json) -> None:
         for attempt in job["attempts"][self._told :]:
@@ -100,7 +101,7 @@ def summary(client: Client, job: Json) -> str:
     """How a job ended. A failed one names the rank that failed first, with its last lines."""
     text = f"{job['name']} {job['state'].lower()}" if job["state"] != "Cancelled" else f"{job['name']} was cancelled"
     if job["started"]:
-        text += f" after running for {span(job['run_time_s'])}"
+        text += f" after running for {duration.brief(job['run_time_s'])}"
     if job["preemptions"]:
         text += f", with {counted(job['preemptions'], 'preemption')}"
     if job["state"] != "Failed":

@@ -57,6 +57,10 @@ class Client(Protocol):
 
     def why(self, name: str) -> Json: ...
 
+    def usage(self, since: float, until: float) -> list[Json]: ...
+
+    def sign_in_link(self) -> str: ...
+
     def order(self, verb: str, name: str) -> Json:
         """Cancel, hold or release a job."""
 
@@ -109,6 +113,12 @@ class EmbeddedClient:
 
     def gpus(self) -> int:
         return sum(node["gpus"] for node in self.listing("nodes"))
+
+    def usage(self, since: float, until: float) -> Any:
+        return self.post("/usage", {"since": since, "until": until})
+
+    def sign_in_link(self) -> Any:
+        return self.post("/sign-in")
 
     def job(self, name: str, *, after: str | None = None) -> Any:
         return self.get(self._job_path(name), after=after)

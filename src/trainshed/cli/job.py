@@ -4,15 +4,26 @@ import sys
 
 import click
 
+from trainshed.api import duration
 from trainshed.cli import options
 from trainshed.cli.attach import FINAL_STATES, attach, conclude, exit_code, replay, summary
-from trainshed.cli.client import Json, Refusal, connect
+from trainshed.cli.client import EmbeddedClient, Json, Refusal, connect
 from trainshed.cli.output import Output
-from trainshed.cli.printing import as_json, counted, note, plain, span, warn
+from trainshed.cli.printing import as_json, counted, note, plain, warn
+
+
+def _job_names(ctx: click.Context, param: click.Parameter, typed: str) -> list[str]:
+    """Pressing Tab starts no server."""
+    client = EmbeddedClient(ctx.params.get("namespace"))
+    jobs = client.jobs(everywhere=False) if client.is_serving() else []
+    return [job["name"] for job in jobs if job["name"].startswith(typed)]
+
+
+_job = click.argument("job", shell_complete=_job_names)
 
 
 @click.command()
-@click.argument("job")
+@_job
 @click.option("-f", "--follow", is_flag=True, help="Go on until the job ends, through preemptions and retries.")
 @click.option("--rank", type=options.count, help="Only this rank.")
 @click.option("--tail", type=options.count, metavar="N", help="Only the last N lines of each rank and attempt.")
@@ -36,7 +47,7 @@ def logs(job: str, follow: bool, rank: int | None, tail: int | None, namespace: 
 
 
 @click.command()
-@click.argument("job")
+@_job
 @options.namespace
 @options.cluster
 @options.output
@@ -51,7 +62,7 @@ def wait(job: str, namespace: str | None, output: str) -> None:
 
 
 @click.command()
-@click.argument("job")
+@_job
 @options.namespace
 @options.cluster
 @options.output
@@ -82,9 +93,8 @@ def _present(job: Json) -> list[str]:
     if state != "Running":
         return [f"{name} is starting."]
     attempt = job["attempts"][-1]
-    lines = [
-        f"{name} is running in queue {job['queue']} on {counted(job['gpus'], 'GPU')}, {span(job['run_time_s'])} so far."
-    ]
+    gpus, ran = counted(job["gpus"], "GPU"), duration.brief(job["run_time_s"])
+    lines = [f"{name} is running in queue {job['queue']} on {gpus}, {ran} so far."]
     return lines + (
         [f"It last saved a checkpoint at {attempt['checkpoint_saved']}."] if attempt["checkpoint_saved"] else []
     )
@@ -105,7 +115,7 @@ def _order(verb: str, names: tuple[str, ...], namespace: str | None, done: str) 
     sys.exit(int(failed))
 
 
-_jobs = click.argument("jobs", metavar="JOB...", nargs=-1, required=True)
+_jobs = click.argument("jobs", metavar="JOB...", nargs=-1, required=True, shell_complete=_job_names)
 
 
 @click.command()

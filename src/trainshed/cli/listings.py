@@ -4,9 +4,10 @@ from collections.abc import Callable, Mapping
 
 import click
 
+from trainshed.api import duration
 from trainshed.cli import options
 from trainshed.cli.client import Json, connect
-from trainshed.cli.printing import as_json, note, span, table
+from trainshed.cli.printing import as_json, note, table
 
 Columns = Mapping[str, Callable[[Json], object]]
 
@@ -42,8 +43,8 @@ def jobs(namespace: str | None, all_namespaces: bool, queue: str | None, active:
         "STATE": lambda job: job["state"],
         "PRIORITY": lambda job: job["priority"],
         "GPUS": lambda job: job["gpus"],
-        "AGE": lambda job: span(job["age_s"]),
-        "RAN": lambda job: span(job["run_time_s"]) if job["started"] else None,
+        "AGE": lambda job: duration.brief(job["age_s"]),
+        "RAN": lambda job: duration.brief(job["run_time_s"]) if job["started"] else None,
         "PREEMPTED": lambda job: job["preemptions"] or None,
         "PROGRESS": lambda job: progress(job["progress"] or {}),
         "NOTE": lambda job: job["message"],
@@ -54,7 +55,7 @@ def jobs(namespace: str | None, all_namespaces: bool, queue: str | None, active:
 def progress(report: Json) -> str:
     parts = [f"{report['progressPercentage']}%"] if "progressPercentage" in report else []
     if left := report.get("estimatedRemainingSeconds"):
-        parts.append(f"{span(left)} left")
+        parts.append(f"{duration.brief(left)} left")
     return " ".join(parts + [f"{metric['name']}={metric['value']}" for metric in report.get("metrics", ())[:2]])
 
 

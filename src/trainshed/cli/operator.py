@@ -45,14 +45,14 @@ def operator(
     document = read_configuration(config) if config else None
 
     import asyncio
-    import logging
 
+    from trainshed import logs
     from trainshed.api import configuration
     from trainshed.api.errors import ApiError
     from trainshed.cluster.kubernetes import credentials
     from trainshed.operator import process
 
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    logs.to_standard_error()
     settings = configuration.load(document)[0] if document else configuration.Configuration()
     report_url = report_url or (process.SERVICE_URL if in_cluster else None)
     options = process.Options(settings, in_cluster, checkpoints, report_url, pool_programs)

@@ -62,14 +62,5 @@ def _colored(heading: str, cell: str) -> str:
     return click.style(cell, fg=color) if color else cell
 
 
-def span(seconds: float) -> str:
-    """A length of time, in its two largest units."""
-    whole = int(seconds)
-    for big, small, size, part in (("d", "h", 86400, 3600), ("h", "m", 3600, 60), ("m", "s", 60, 1)):
-        if whole >= size:
-            return f"{whole // size}{big}{whole % size // part}{small}"
-    return f"{max(whole, 0)}s"
-
-
 def counted(number: int, noun: str) -> str:
     return f"{number} {noun}" if number == 1 else f"{number} {noun}s"

@@ -26,7 +26,7 @@ def print_manifests(objects: list[Json], output: str) -> None:
     if output == "json":
         as_json({"apiVersion": "v1", "kind": "List", "items": objects})
     else:
-        click.echo(yaml.dump_all(objects, Dumper=_Dumper, sort_keys=False), nl=False)
+        click.echo(yaml.dump_all(objects, Dumper=_Dumper, sort_keys=False, allow_unicode=True), nl=False)
 
 
 @click.command()

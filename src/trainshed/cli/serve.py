@@ -73,15 +73,15 @@ def serve(
         sys.exit(ALREADY_SERVING)
 
     import asyncio
-    import logging
     from pathlib import Path
 
+    from trainshed import logs
     from trainshed.api.errors import StorageFailed
     from trainshed.cluster.database import UnusableStore
     from trainshed.server import embedded
     from trainshed.server.settings import RETENTION, Settings
 
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    logs.to_standard_error()
     settings = Settings.load(Path(folder))
     if not as_before:
         retention = RETENTION if keep is None else keep

@@ -36,7 +36,7 @@ class Database:
             _create(path)
         try:
             # Closing a writable connection folds the log into the file, so look through a read-only one first.
-            with closing(sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True)) as reader:
+            with closing(_reader(path)) as reader:
                 self._check(reader)
             self._connection = sqlite3.connect(path, check_same_thread=False)
             self._connection.execute("PRAGMA synchronous = FULL")
@@ -93,6 +93,22 @@ class Database:
 
     def close(self) -> None:
         self._connection.close()
+
+
+def back_up(path: Path, copy: Path) -> None:
+    """Write the store, as it is at one moment, to a new private file."""
+    path.open("rb").close()
+    copy.touch(mode=0o600, exist_ok=False)
+    try:
+        with closing(_reader(path)) as reader, closing(sqlite3.connect(copy)) as writer:
+            reader.backup(writer)
+    except sqlite3.Error as error:
+        copy.unlink()
+        raise UnusableStore(f"cannot copy {path} to {copy}: {error}") from error
+
+
+def _reader(path: Path) -> sqlite3.Connection:
+    return sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True)
 
 
 def _create(path: Path) -> None:

@@ -50,6 +50,8 @@ class Store(Cluster):
             self._cache(key, obj)
         self.version = self._committed = self._database.version
         self.commit_listeners: list[Callable[[list[Change]], None]] = []
+        self.before_commit: list[Callable[[], None]] = []
+        """What these write joins the batch that is about to be committed."""
         self._history: deque[Change] = deque(maxlen=HISTORY)
         self._uncommitted: list[Change] = []
         self._transaction: list[Change] | None = None
@@ -162,6 +164,8 @@ class Store(Cluster):
         """The one writer. Whatever arrives during a commit becomes the next batch."""
         while True:
             await self._dirty.wait()
+            for hook in self.before_commit:
+                hook()
             self._dirty.clear()
             batch, self._uncommitted = self._uncommitted, []
             writes = {Key.of(c.kind, c.obj): None if c.deleted else c.obj for c in batch}

@@ -65,7 +65,7 @@ def advance(record: Record, scene: Scene) -> Record:
         if result := _ordered_end(scene) or _start_timeout(record, scene):
             record = replace(record, result=result)
         elif admission := unused_admission(record, scene.workload):
-            record = replace(record, attempts=(*record.attempts, Attempt(len(record.attempts), admission, scene.now)))
+            record = replace(record, attempts=(*record.attempts, _new_attempt(len(record.attempts), admission, scene)))
     if record.result and not record.state.is_final and scene.gang and scene.gang.ttl is not None:
         record = replace(record, expires=scene.now + scene.gang.ttl)
     return replace(record, state=_state(record, scene))
@@ -104,6 +104,11 @@ def gets_notice(attempt: Attempt) -> bool:
     """Whether the job is asked to stop, rather than signalled. A gang that has lost a rank cannot save."""
     ending = attempt.ending
     return attempt.listens and ending is not None and not ending.pod and ending.outcome is not Outcome.SUCCEEDED
+
+
+def _new_attempt(number: int, admission: str, scene: Scene) -> Attempt:
+    granted = scene.workload["status"]["admission"]
+    return Attempt(number, admission, scene.now, granted["clusterQueue"], status.gpus_in(granted))
 
 
 def _advance_attempt(record: Record, attempt: Attempt, scene: Scene) -> Attempt:

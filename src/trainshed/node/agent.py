@@ -154,7 +154,7 @@ class Agent:
         connection = _connect(folder)
         # A pod from before this boot may have run, and its report not have reached the disk.
         fresh = Report.load(folder) is None and _created(live.pod) >= psutil.boot_time() - 1
-        if connection is None and fresh:
+        if connection is None and fresh and dig(live.pod, "status", "phase") == "Pending":
             try:
                 connection = await self._launch(live)
             except _NotStarted as refusal:

@@ -23,13 +23,16 @@ from trainshed.controllers.gangs import GangController
 from trainshed.controllers.pools import PoolController
 from trainshed.controllers.provisioning import ProvisioningController
 from trainshed.controllers.teams import BalanceController
-from trainshed.operator import endpoints, leadership, seed
+from trainshed.operator import dashboard, endpoints, leadership, seed
 from trainshed.operator.batch import BatchController, BatchIntake
 from trainshed.operator.faults import FaultReporter, ScreenedIntake
 from trainshed.operator.install.deployment import HEALTH_PORT, REPORT_PORT
 from trainshed.operator.install.documents import NAME
 from trainshed.operator.screen import GANG_KINDS, SCREENED_KINDS, ScreenedCluster
 from trainshed.operator.site import START_TIMEOUT, Equipment, KubernetesSite
+from trainshed.server.dashboard import passes
+from trainshed.server.dashboard.routes import application
+from trainshed.server.metrics import Metrics
 from trainshed.server.reports import REPORT_PATH, report_files
 
 log = logging.getLogger(__name__)
@@ -82,11 +85,13 @@ class _Operator:
         self._cluster = ScreenedCluster(connection, _SCOPES)
         self._lease, self._options, self._on_ready = lease, options, on_ready
         self._is_ready = False
+        self._admission: AdmissionController | None = None
 
     async def run(self) -> None:
         cluster, options = self._cluster, self._options
         async with AsyncExitStack() as stack:
             probes, host = endpoints.probes(lambda: self._is_ready), None if options.in_cluster else "127.0.0.1"
+            probes.router.add_get("/metrics", Metrics(cluster).handle)
             await self._listen(stack, endpoints.serving(probes, host, HEALTH_PORT), "/healthz and /readyz")
             await self._survey()
             await seed.make_home(cluster)
@@ -120,9 +125,18 @@ class _Operator:
         address = urlsplit(url)
         credentials = await seed.credentials_for(self._cluster, address.hostname or "")
         port = REPORT_PORT if self._options.in_cluster else address.port or 443
-        server = endpoints.serving(endpoints.reports(self._cluster, credentials), None, port, credentials.tls)
+        app = endpoints.reports(self._cluster, credentials)
+        app.add_subapp(passes.ROOT, application(await dashboard.backend(self._cluster, self._explainer)))
+        server = endpoints.serving(app, None, port, credentials.tls)
         await self._listen(stack, server, "jobs' reports")
         return partial(report_files, credentials, url + REPORT_PATH)
+
+    def _explainer(self) -> AdmissionController:
+        """A standby makes one too, when the dashboard first asks. It is never run, and so decides nothing."""
+        if self._admission is None:
+            cluster = self._cluster
+            self._admission = AdmissionController(cluster, self._options.configuration, events.Recorder(cluster))
+        return self._admission
 
     async def _listen(self, stack: AsyncExitStack, server: AbstractAsyncContextManager[None], what: str) -> None:
         try:
@@ -148,7 +162,7 @@ class _Operator:
         pods_ready = configuration.wait_for_pods_ready
         site = KubernetesSite(cluster, equipment, pods_ready.timeout_seconds if pods_ready else START_TIMEOUT)
         recorder = events.Recorder(cluster)
-        admission = AdmissionController(cluster, configuration, recorder)
+        admission = self._admission = AdmissionController(cluster, configuration, recorder)
         loops = (
             *(cluster, recorder, FaultReporter(cluster, recorder), PoolController(cluster), BalanceController(cluster)),
             *(admission, self._provisioning(admission, recorder)),

@@ -15,8 +15,9 @@ from trainshed.api.errors import BadRequest
 from trainshed.api.objects import Json
 from trainshed.cluster.interface import Change
 from trainshed.cluster.store import Store
-from trainshed.server import access, pools, views
+from trainshed.server import access, pools, usage, views
 from trainshed.server.credentials import Credentials
+from trainshed.server.dashboard import passes
 from trainshed.server.desk import Batch, Desk, Move
 from trainshed.server.identity import USER, Identities
 from trainshed.server.reports import receive_report
@@ -45,6 +46,11 @@ class _Client(msgspec.Struct):
 
 class _Folder(msgspec.Struct):
     name: str
+
+
+class _Period(msgspec.Struct):
+    since: float
+    until: float
 
 
 class _Revocation(msgspec.Struct):
@@ -79,6 +85,8 @@ class Commands:
             ("GET", "/checkpoints", self._list_checkpoints),
             ("POST", "/checkpoints/delete", self._delete_checkpoints),
             ("POST", "/kubeconfig", self._kubeconfig),
+            ("POST", "/sign-in", self._sign_in),
+            ("POST", "/usage", self._usage),
             ("POST", "/revoke", self._revoke),
             ("POST", "/report", self._report),
             ("POST", "/stop", self._shut_down),
@@ -184,6 +192,14 @@ class Commands:
             "contexts": [{"name": "trainshed", "context": context}],
             "current-context": "trainshed",
         }
+
+    async def _sign_in(self, request: web.Request) -> object:
+        user = request[USER]
+        return passes.link(self._url, user.name, self._identities.issue_token(user).encode(), time.time())
+
+    async def _usage(self, request: web.Request) -> object:
+        period = await _body(request, _Period)
+        return usage.totals(usage.spans(self._store, period.since, period.until, time.time()))
 
     async def _revoke(self, request: web.Request) -> object:
         user = request[USER]

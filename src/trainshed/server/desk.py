@@ -40,13 +40,8 @@ from trainshed.scheduler.specs import WHOLE_NODE
 from trainshed.server import views
 from trainshed.server.identity import User
 from trainshed.server.registry import Registry, Written, key_of
-from trainshed.translate import explanation, nodes, pools, status
+from trainshed.translate import nodes, pools, status
 from trainshed.translate.setup import SETUP_KINDS
-
-_NOT_TAKEN = (
-    "It has not been put in a queue yet. If that lasts on Kubernetes, see whether the operator is running: "
-    f"`kubectl get pods -n {keys.SYSTEM_NAMESPACE}`."
-)
 
 
 class Batch(Struct, forbid_unknown_fields=True):
@@ -138,12 +133,7 @@ class Desk:
         return [results[index] for index in sorted(results)]
 
     def why(self, job: Json) -> Json:
-        detail = views.job_detail(self._store, job, time.time())
-        workload = workload_of(self._store, job)
-        if detail["state"] != "Queued" or (workload and status.admission_of(workload)):
-            return detail | {"explanation": None}
-        told = self._admission.why(workload) if workload else explanation.plain(detail["message"] or _NOT_TAKEN)
-        return detail | {"explanation": told}
+        return views.why(self._store, job, self._admission.why, time.time())
 
     def cancel(self, user: User, job: Json) -> None:
         self._check_order(user, job)

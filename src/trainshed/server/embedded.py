@@ -35,19 +35,25 @@ from trainshed.node.site import LocalSite
 from trainshed.server import rest
 from trainshed.server.commands import Commands
 from trainshed.server.credentials import Credentials
+from trainshed.server.dashboard import local, passes
+from trainshed.server.dashboard.routes import application
 from trainshed.server.desk import Desk
 from trainshed.server.dormancy import DormancyReporter
 from trainshed.server.identity import USER, Identities
+from trainshed.server.metrics import Metrics
 from trainshed.server.policy import ServerPolicy
 from trainshed.server.registry import Registry
 from trainshed.server.reports import REPORT_PATH, report_files
 from trainshed.server.retention import Checkpoints, Retention
 from trainshed.server.seed import seed
 from trainshed.server.settings import Settings
+from trainshed.server.usage import Archive
 
 log = logging.getLogger(__name__)
 
 LARGEST_BATCH = 64 << 20
+
+_PROBES = ("/healthz", "/livez", "/readyz")
 
 
 async def serve(home: Path, settings: Settings, on_ready: Callable[[str], None]) -> None:
@@ -84,11 +90,13 @@ async def serve(home: Path, settings: Settings, on_ready: Callable[[str], None])
         loops = (store, recorder, *quotas, IntakeController(store, recorder), admission, gangs, agent, retention)
 
         registry = Registry(store, ServerPolicy(store, identities.is_admin))
-        commands = Commands(
-            store, Desk(store, registry, admission), Checkpoints(store, folders), identities, credentials, url, stop
-        )
+        desk = Desk(store, registry, admission)
+        commands = Commands(store, desk, Checkpoints(store, folders), identities, credentials, url, stop)
         app = web.Application(middlewares=[rest.errors, _identifying(identities)], client_max_size=LARGEST_BATCH)
         app.add_routes([*commands.routes(), *rest.routes(store, registry, agent.logs)])
+        app.add_routes([web.get("/metrics", Metrics(store).handle), *(web.get(path, _healthy) for path in _PROBES)])
+        app.add_subapp(passes.ROOT, application(local.backend(store, identities, admission, desk, agent.logs)))
+        Archive(store)
         runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.1)
         await runner.setup()
 
@@ -107,6 +115,11 @@ async def serve(home: Path, settings: Settings, on_ready: Callable[[str], None])
             task.result()
         # With no socket, waiting clients know that this was no crash, and start no other server.
         (home / "socket").unlink()
+
+
+async def _healthy(_: web.Request) -> web.Response:
+    """A server that cannot store or decide exits, so one that answers is well."""
+    return web.Response(text="ok")
 
 
 async def _cancel(tasks: list[asyncio.Task[object]]) -> None:
@@ -128,7 +141,8 @@ def _prepare_process() -> None:
 def _identifying(identities: Identities) -> Middleware:
     @web.middleware
     async def identify(request: web.Request, handler: Handler) -> web.StreamResponse:
-        if request.path == REPORT_PATH:  # Which takes a job's token instead.
+        # Reports take a job's token, and the dashboard signs browsers in by itself.
+        if request.path in (REPORT_PATH, *_PROBES) or len(request.match_info.apps) > 1:
             return await handler(request)
         with identities.identified(request) as request[USER]:
             return await handler(request)

@@ -70,13 +70,18 @@ class Identities:
         finally:
             del self._open[user.name][id(request)]
 
-    def issue_token(self, user: User, path: bytes) -> str:
+    def token_of(self, name: str) -> bytes:
+        """Empty if the user has none."""
+        return submission.field(self._profile(name) or {}, "token")
+
+    def issue_token(self, user: User, path: bytes | None = None) -> str:
         """The user's token. Their PATH is kept beside it, for the jobs that they send with that token."""
         old = self._profile(user.name)
-        token = submission.field(old or {}, "token")
+        token = self.token_of(user.name)
         token = token or f"{submission.profile_name(user.name)}.{secrets.token_urlsafe(32)}".encode()
         profile = submission.profile(user.name, token, path)
         if old:
+            profile["data"] = old["data"] | profile["data"]
             self._store.replace(SECRET, with_metadata(old | profile, **old["metadata"]))
         else:
             self._store.insert(SECRET, profile)

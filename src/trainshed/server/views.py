@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 
 import msgspec
@@ -37,10 +38,15 @@ from trainshed.controllers import teams
 from trainshed.controllers.workloads import workload_of
 from trainshed.scheduler.specs import WHOLE_NODE
 from trainshed.server import grants
-from trainshed.translate import status
+from trainshed.translate import explanation, status
+from trainshed.translate.explanation import Explanation
 from trainshed.translate.nodes import out_of_use
 from trainshed.translate.setup import UNREADABLE
 
+_NOT_TAKEN = (
+    "It has not been put in a queue yet. If that lasts on Kubernetes, see whether the operator is running: "
+    f"`kubectl get pods -n {keys.SYSTEM_NAMESPACE}`."
+)
 _RATIONED = ("gpu", "cpu", "memory")
 
 
@@ -109,6 +115,15 @@ def job_detail(cluster: Cluster, job: Json, now: float) -> Json:
     }
 
 
+def why(cluster: Cluster, job: Json, explain: Callable[[Json], Explanation], now: float) -> Json:
+    detail = job_detail(cluster, job, now)
+    workload = workload_of(cluster, job)
+    if detail["state"] != "Queued" or (workload and status.admission_of(workload)):
+        return detail | {"explanation": None}
+    told = explain(workload) if workload else explanation.plain(detail["message"] or _NOT_TAKEN)
+    return detail | {"explanation": told}
+
+
 def _record_and_message(job: Json, workload: Json | None) -> tuple[Record, str]:
     if workload is None:
         if failed := true_condition(job, "Failed"):
@@ -169,8 +184,7 @@ def queues(cluster: Cluster) -> list[Json]:
         if true_condition(workload, status.FINISHED):
             continue
         if admission := status.admission_of(workload):
-            amounts = (dig(a, "resourceUsage", keys.GPU, default=0) for a in admission["podSetAssignments"])
-            used[admission["clusterQueue"]] += sum(quantity.parse(amount, keys.GPU) for amount in amounts)
+            used[admission["clusterQueue"]] += status.gpus_in(admission)
             running[admission["clusterQueue"]] += 1
         else:
             waiting[behind.get((namespace_of(workload), workload["spec"].get("queueName")), "")] += 1

@@ -2,6 +2,7 @@
 
 import math
 
+from trainshed.api import keys, quantity
 from trainshed.api.objects import (
     Json,
     condition,
@@ -48,6 +49,11 @@ _RETURNS = {
 def admission_of(workload: Json) -> Json | None:
     admission: Json | None = dig(workload, "status", "admission")
     return admission
+
+
+def gpus_in(admission: Json) -> int:
+    amounts = (dig(entry, "resourceUsage", keys.GPU, default=0) for entry in admission["podSetAssignments"])
+    return sum(quantity.parse(amount, keys.GPU) for amount in amounts)
 
 
 def is_active(workload: Json) -> bool:

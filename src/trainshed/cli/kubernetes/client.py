@@ -14,7 +14,7 @@ import click
 import msgspec
 from msgspec.structs import replace
 
-from trainshed.api import keys, kinds
+from trainshed.api import keys, kinds, submission
 from trainshed.api.configuration import Configuration
 from trainshed.api.errors import ApiError, Forbidden, NotFound, Unavailable
 from trainshed.api.kinds import BY_NAME, JOB_KINDS, POD, WORKLOAD, Kind
@@ -25,13 +25,16 @@ from trainshed.cli.kubernetes.policy import REFERENCES, RUNTIMES, ClusterPolicy,
 from trainshed.cli.kubernetes.rehearsal import Rehearsal
 from trainshed.cli.kubernetes.session import Session, is_name
 from trainshed.cli.kubernetes.watch import JobWatch
-from trainshed.cli.printing import warn
+from trainshed.cli.printing import note, warn
 from trainshed.cluster.interface import Key
 from trainshed.cluster.kubernetes import credentials
 from trainshed.controllers import teams
 from trainshed.controllers.admission import AdmissionController
 from trainshed.controllers.events import Recorder
-from trainshed.server import pools, views
+from trainshed.operator.install.deployment import REPORT_PORT
+from trainshed.operator.install.documents import NAME
+from trainshed.server import pools, usage, views
+from trainshed.server.dashboard import passes
 from trainshed.server.desk import Batch, Desk, Move, Refused, placed
 from trainshed.server.identity import User
 from trainshed.server.registry import Registry
@@ -97,6 +100,18 @@ class KubernetesClient:
 
     def gpus(self) -> int:
         return teams.capacity(self._wait(self._session.read([kinds.NODE])))
+
+    def usage(self, since: float, until: float) -> list[Json]:
+        seen = self._wait(self._session.read([WORKLOAD]))
+        self._require(seen, WORKLOAD, wholly=True)
+        self._warn("on Kubernetes, jobs that have been deleted are not counted")
+        return usage.totals(usage.spans(seen, since, until, time.time()))
+
+    def sign_in_link(self) -> str:
+        path = kinds.SECRET.path(keys.SYSTEM_NAMESPACE, keys.DASHBOARD_KEY)
+        key = submission.field(self._wait(self._session.connection.request("GET", path)), "key")
+        note(f"First run: kubectl port-forward -n {keys.SYSTEM_NAMESPACE} service/{NAME} {REPORT_PORT}")
+        return passes.link(f"https://127.0.0.1:{REPORT_PORT}", self._wait(self._session.user_name()), key, time.time())
 
     def job(self, name: str, *, after: str | None = None) -> Json:
         return self._wait(self._watch(name).detail(after))

@@ -53,6 +53,7 @@ _GRANTS = (
     # For pools that grow: a pool's finalizer, and closing and deleting the nodes of its machines.
     _Grant(OPERATOR, "update", [kinds.RESOURCE_POOL]),
     _Grant(OPERATOR, "update delete", [kinds.NODE]),
+    _Grant(OPERATOR, "get", [kinds.POD], "log"),  # For the dashboard.
     _Grant(OPERATOR, "create", _COMPANIONS),
     # To tell a job's own from a namesake's.
     _Grant(OPERATOR, "get", (kinds.SERVICE, kinds.CONFIG_MAP)),

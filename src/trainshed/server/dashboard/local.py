@@ -1,0 +1,33 @@
+"""The dashboard's backend on the embedded server."""
+
+from trainshed.api.kinds import POD
+from trainshed.api.objects import Json
+from trainshed.cluster.store import Store
+from trainshed.controllers.admission import AdmissionController
+from trainshed.server.dashboard.routes import Backend, Verb
+from trainshed.server.desk import Desk
+from trainshed.server.identity import Identities, User
+from trainshed.server.rest import Logs
+
+LONGEST_LOG = 1 << 20
+
+
+def backend(store: Store, identities: Identities, admission: AdmissionController, desk: Desk, logs: Logs) -> Backend:
+    async def order(user: User, job: Json, verb: Verb) -> None:
+        if verb == "cancel":
+            desk.cancel(user, job)
+        else:
+            desk.set_active(user, job, verb == "release")
+
+    async def log(namespace: str, name: str, container: str, lines: int) -> bytes:
+        if (pod := store.get(POD, name, namespace)) is None:
+            return b""
+        chunks = logs(
+            pod, container, follow=False, tail_lines=lines, since=None, timestamps=False, limit_bytes=LONGEST_LOG
+        )
+        return b"".join([chunk async for chunk in chunks])
+
+    # Signing with the user's own token means that revoking it signs their browsers out too.
+    return Backend(
+        store, identities.token_of, identities.user, admission.queue_positions, desk.why, order, log, store.durable
+    )

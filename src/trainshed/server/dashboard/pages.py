@@ -1,0 +1,194 @@
+"""What each page shows."""
+
+import math
+import re
+from collections import defaultdict
+from typing import NamedTuple
+
+from trainshed.api import keys, kinds
+from trainshed.api.objects import Json, dig, labels_of, name_of, seconds_of, true_condition, uid_of
+from trainshed.api.placement import placement_of
+from trainshed.api.pods import requests
+from trainshed.cluster.interface import Cluster
+from trainshed.controllers import teams
+from trainshed.controllers.workloads import job_of
+from trainshed.server import access, views
+from trainshed.server import usage as ledger
+from trainshed.server.identity import User
+from trainshed.server.pools import listing as pool_listing
+from trainshed.translate import status
+
+PAGE = 100
+NEXT_UP = 8
+COLORS = 8
+"""As many as the style sheet has."""
+PERIODS = {"day": 86400, "week": 7 * 86400, "month": 30 * 86400}
+STEPS = 96
+
+_ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+_LONGEST_LOG = 64 << 10
+
+
+def _colors(cluster: Cluster) -> dict[str, str]:
+    """By the age of the queue, so that a new one changes no other's."""
+    queues = sorted(cluster.all(kinds.CLUSTER_QUEUE), key=lambda q: (q["metadata"]["creationTimestamp"], uid_of(q)))
+    return defaultdict(lambda: "c0", {name_of(queue): f"c{n % COLORS}" for n, queue in enumerate(queues)})
+
+
+def _workloads(cluster: Cluster, *, ended: bool) -> list[Json]:
+    ours = (workload for workload in cluster.all(kinds.WORKLOAD) if keys.JOB_UID in labels_of(workload))
+    return [workload for workload in ours if bool(true_condition(workload, status.FINISHED)) == ended]
+
+
+def _in_order(workloads: list[Json], positions: dict[str, int]) -> list[Json]:
+    """Those that run, then the head of each queue, then the second of each, and last those on hold."""
+
+    def place(workload: Json) -> tuple[float, int, str]:
+        position = 0 if status.admission_of(workload) else positions.get(uid_of(workload), math.inf)
+        return position, -workload["spec"].get("priority", 0), workload["metadata"]["creationTimestamp"]
+
+    return sorted(workloads, key=place)
+
+
+def _rows(cluster: Cluster, user: User, workloads: list[Json], positions: dict[str, int], now: float) -> list[Json]:
+    return [
+        access.shown_job(user, views.job_row(job, workload, now)) | {"position": positions.get(uid_of(workload))}
+        for workload in workloads
+        if (job := job_of(cluster, workload))
+    ]
+
+
+def overview(cluster: Cluster, user: User, positions: dict[str, int], now: float) -> Json:
+    active, colors, queues = _workloads(cluster, ended=False), _colors(cluster), views.queues(cluster)
+    running = [workload for workload in active if status.admission_of(workload)]
+    waiting = _in_order([workload for workload in active if uid_of(workload) in positions], positions)
+    held: defaultdict[str, list[tuple[str | None, Json]]] = defaultdict(list)
+    for workload in running:
+        if (placement := placement_of(workload)) and (rows := _rows(cluster, user, [workload], {}, now)):
+            holder = rows[0] | {"color": colors[dig(workload, "status", "admission", "clusterQueue")]}
+            for pod_set in workload["spec"]["podSets"]:
+                unnamed = [None] * requests(pod_set["template"]["spec"]).get(keys.GPU, 0)
+                for place in placement.places.get(pod_set["name"], ()):
+                    held[place.node] += [(device, holder) for device in place.devices or unnamed]
+    nodes = [node | {"gpus": _gpus(node, held[node["name"]])} for node in views.nodes(cluster)]
+    return {
+        "nodes": nodes,
+        "gpus": sum(len(node["gpus"]) for node in nodes),
+        "busy": sum(gpu.job is not None for node in nodes for gpu in node["gpus"]),
+        "running": len(running),
+        "waiting": len(waiting),
+        "next_up": _rows(cluster, user, waiting[:NEXT_UP], positions, now),
+        "tree": _cohort_tree(cluster, queues, colors),
+        "scale": max((max(queue["guaranteed_gpus"], queue["used_gpus"]) for queue in queues), default=0) or 1,
+    }
+
+
+class Gpu(NamedTuple):
+    number: int
+    job: Json | None
+    unavailable: str | None
+
+
+def _gpus(node: Json, held: list[tuple[str | None, Json]]) -> list[Gpu]:
+    if node["devices"]:
+        holders = dict(held)
+        return [Gpu(n, holders.get(d["id"]), d["unavailable"]) for n, d in enumerate(node["devices"])]
+    # Kubernetes tells only how many a pod has. What is in use beyond our own pods is another scheduler's.
+    return [
+        Gpu(n, held[n][1], None) if n < len(held) else Gpu(n, None, "in use by others" * (n < node["used_gpus"]))
+        for n in range(node["gpus"])
+    ]
+
+
+def _cohort_tree(cluster: Cluster, queues: list[Json], colors: dict[str, str]) -> list[Json]:
+    cohorts = {name_of(cohort): cohort for cohort in cluster.all(kinds.COHORT)}
+    parents = {name: dig(cohort, "spec", "parentName") for name, cohort in cohorts.items()}
+    named = {*parents.values(), *(queue["cohort"] for queue in queues)} - {None}
+    parents = dict.fromkeys(named) | parents
+
+    def branches(parent: str | None) -> list[Json]:
+        below = [cohort(name) for name in sorted(parents) if parents[name] == parent]
+        members = [queue | {"color": colors[queue["name"]]} for queue in queues if queue["cohort"] == parent]
+        return [*members, *(branch for branch in below if branch["members"])]
+
+    def cohort(name: str) -> Json:
+        members, own = branches(name), teams.guarantee(cohorts.get(name, {}))
+        # Borrowing draws first on what nobody is guaranteed, and then on each idle guarantee in proportion.
+        idle = [max(0, member["guaranteed_gpus"] - member["used_gpus"]) for member in members]
+        on_loan = max(0, sum(max(0, m["used_gpus"] - m["guaranteed_gpus"]) for m in members) - own)
+        for member, spare in zip(members, idle, strict=True):
+            member["lent_gpus"] = min(spare, round(spare * on_loan / sum(idle), 1)) if spare else 0
+        totals = {field: sum(member[field] for member in members) for field in ("guaranteed_gpus", "used_gpus")}
+        return totals | {"name": name, "members": members, "guaranteed_gpus": totals["guaranteed_gpus"] + own}
+
+    return branches(None)
+
+
+def jobs(cluster: Cluster, user: User, positions: dict[str, int], ended: bool, page: int, now: float) -> Json:
+    found = _workloads(cluster, ended=ended)
+    if ended:
+        found.sort(key=lambda workload: status.since(workload, status.FINISHED) or 0, reverse=True)
+    else:
+        found = _in_order(found, positions)
+    last = max(1, math.ceil(len(found) / PAGE))
+    page = min(page, last)
+    shown = _rows(cluster, user, found[(page - 1) * PAGE : page * PAGE], positions, now)
+    return {"jobs": shown, "total": len(found), "ended": ended, "number": page, "last": last}
+
+
+def job(detail: Json, pod_name: str | None, now: float) -> Json:
+    submitted, attempts = seconds_of(detail["submitted"]), detail["attempts"]
+    whole = max(1.0, (seconds_of(detail["finished"]) if detail["finished"] else now) - submitted)
+
+    def bar(attempt: Json) -> Json:
+        start, end = seconds_of(attempt["started"]), seconds_of(attempt["ended"]) if attempt["ended"] else now
+        left = min(100 * (start - submitted) / whole, 99.4)
+        return attempt | {"left": left, "width": max(100 * (end - start) / whole, 0.6), "seconds": end - start}
+
+    pods = {pod["name"]: pod for attempt in attempts for pod in attempt["pods"]}
+    latest = next((attempt for attempt in reversed(attempts) if attempt["pods"]), None)
+    usual = latest and (pods.get(latest["failed_pod"]) or latest["pods"][0])
+    return {"job": detail, "attempts": list(map(bar, attempts)), "whole": whole, "pod": pods.get(pod_name) or usual}
+
+
+def as_shown_by_a_terminal(data: bytes) -> str:
+    """Without colours, and with only the last drawing of a progress bar."""
+    lines = _ESCAPES.sub("", data[-_LONGEST_LOG:].decode(errors="replace")).split("\n")
+    return "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in lines)
+
+
+def pools(cluster: Cluster, user: User) -> Json:
+    def with_history(row: Json) -> Json:
+        pool = cluster.get(kinds.RESOURCE_POOL, row["name"]) or {}
+        # Events are their owner's to see, here as in the REST API.
+        events = cluster.owned_by(uid_of(pool), kinds.EVENT) if user.admin else []
+        return row | {
+            "machines": dig(pool, "status", "provisioner", "machines", default=[]),
+            "events": sorted(events, key=lambda event: event["lastTimestamp"], reverse=True)[:20],
+        }
+
+    return {"pools": list(map(with_history, pool_listing(cluster))), "nodes": views.nodes(cluster)}
+
+
+def usage(cluster: Cluster, period: str, now: float) -> Json:
+    period = period if period in PERIODS else "day"
+    since, colors = now - PERIODS[period], _colors(cluster)
+    step = PERIODS[period] / STEPS
+    spans = ledger.spans(cluster, since, now, now)
+    levels: defaultdict[str, list[float]] = defaultdict(lambda: [0.0] * STEPS)
+    for span in spans:
+        for n, seconds in span.split(since, step):
+            levels[span.queue][min(n, STEPS - 1)] += span.gpus * seconds / step
+    bars, heights = [], [0.0] * STEPS
+    for queue, level in sorted(levels.items()):
+        for n, gpus in enumerate(level):
+            heights[n] += gpus
+            bars += [{"step": n, "top": heights[n], "gpus": gpus, "queue": queue, "color": colors[queue]}] * (gpus > 0)
+    return {
+        "period": period,
+        "periods": PERIODS,
+        "steps": STEPS,
+        "bars": bars,
+        "ceiling": max(teams.capacity(cluster), math.ceil(max(heights)), 1),
+        "rows": [row | {"color": colors[row["queue"]]} for row in ledger.totals(spans)],
+    }

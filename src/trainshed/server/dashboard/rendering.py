@@ -1,0 +1,37 @@
+"""The templates, and what they may call. Everything that they insert is escaped."""
+
+from functools import cache
+from typing import TYPE_CHECKING
+from urllib.parse import quote
+
+from trainshed.api import duration
+from trainshed.api.objects import Json
+from trainshed.server.dashboard.passes import ROOT
+
+if TYPE_CHECKING:
+    import jinja2
+
+
+def job_url(job: Json) -> str:
+    steps = (job["namespace"], job["kind"].lower(), job["name"])
+    return f"{ROOT}/jobs/" + "/".join(quote(step, safe="") for step in steps)
+
+
+def render(page: str, **facts: object) -> str:
+    return _templates().get_template(f"{page}.html").render(page=page, **facts)
+
+
+@cache
+def _templates() -> "jinja2.Environment":
+    import jinja2  # Slow to import, and most servers never show a page.
+
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__ or ""),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.globals["root"] = ROOT
+    environment.filters |= {"job_url": job_url, "span": duration.brief}
+    return environment
