@@ -9,6 +9,7 @@ import yaml
 
 from tests.jobs.builders import batch_job, builtin, train_job
 from tests.kubernetes.testcluster import started
+from tests.pools.test_commands import pool
 from tests.shed import eventually, opened
 from trainshed.api import keys
 from trainshed.api.objects import with_metadata
@@ -109,6 +110,28 @@ def test_run_streams_every_rank_and_exits_with_the_jobs_code(cluster, ada):
     assert (row["namespace"], row["owner"], row["state"], row["exit_code"]) == ("vision", ADA, "Failed", 3)
     assert ada("logs", "first", "--rank", 0).stdout == "hi, .\n"
     assert "already ended" in ada("cancel", "first", code=1).stderr
+
+
+def test_a_pool_has_its_node_and_a_job_is_moved_off_it_when_that_is_disabled(cluster, admin, ada):
+    ours, other = (node["name"] for node in admin.json("nodes"))
+    spec = {"nodeSelector": {keys.HOSTNAME: ours}, "taskDefaults": {"env": [{"name": "FROM", "value": "pool"}]}}
+    admin.apply(pool("lab", namespaces=["vision"], **spec))
+    cluster.kubectl("wait", "resourcepool/lab", "--for=condition=Ready")
+    run(ada, "mover", f"echo $FROM; {FOREVER}", "-d", "--pool", "lab", "--gpus", 4)
+    until(cluster, "mover", "Running")
+    assert [(row["gpus"], row["used_gpus"], row["message"]) for row in ada.json("pools")] == [(4, 4, "")]
+
+    admin("node", "disable", ours)
+    until(cluster, "mover", "Queued")
+    ada("move", "mover", "--queue", "default")
+    until(cluster, "mover", "Running")
+
+    job = ada.json("why", "mover")
+    assert ([attempt["pods"][0]["node"] for attempt in job["attempts"]], job["retries"]) == ([ours, other], 0)
+    eventually(lambda: ada("logs", "mover").stdout.count("pool\n") == 2)
+    admin("node", "enable", ours)
+    cluster.kubectl("delete", "resourcepool/lab")
+    cluster.kubectl("wait", "--for=delete", "resourceflavor/lab")
 
 
 def test_a_team_takes_back_its_gpus_and_the_commands_tell_the_story(cluster, admin, ada):
