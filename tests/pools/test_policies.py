@@ -2,14 +2,13 @@
 
 import random
 from collections import Counter
-from fractions import Fraction
 
 import pytest
 
 from tests.scheduler.builders import GPU, PEACEFUL, Cluster, node, pods, quotas
 from trainshed.scheduler import events, reasons, specs
 from trainshed.scheduler.effects import Disabled
-from trainshed.scheduler.specs import Fit, Policy, Preempt
+from trainshed.scheduler.specs import WHOLE_WEIGHT, Fit, Policy, Preempt
 
 PREEMPTING = specs.PreemptionPolicy(Preempt.LOWER_OR_NEWER_EQUAL_PRIORITY)
 REBALANCING = specs.PreemptionPolicy(Preempt.ANY)
@@ -106,7 +105,7 @@ def test_a_full_pool_rebalances_by_weight_up_to_a_groups_cap(cap, expected):
     pool.sweep("a", 10)
     assert pool.shares == {"a": 8}
 
-    pool.sweep("b", 10, weight=Fraction(3), max_slots=cap)
+    pool.sweep("b", 10, weight=3 * WHOLE_WEIGHT, max_slots=cap)
 
     assert len(pool.evicting) == expected["b"], "all victims stop at once"
     assert pool.shares == expected
@@ -274,7 +273,7 @@ def test_any_history_settles_with_a_reason_for_every_wait_and_ends(policy, seed)
     pool = Pool(4, 4, 2, policy=policy, max_aux=1, crowd=dice.choice([0, 64]))
     for step in range(40):
         if dice.random() < 0.7 or not pool.world.workloads:
-            share = specs.ShareSpec(dice.choice(["", "a", "b"]), Fraction(dice.choice([1, 3])), dice.choice([None, 8]))
+            share = specs.ShareSpec(dice.choice(["", "a", "b"]), dice.choice([1, 3]), dice.choice([None, 8]))
             gang = pods(dice.choice([0, 1, 1, 2, 4]), dice.choice([1, 1, 2]), cpus=1)
             pool.submit(f"job{step}", "p", gang, priority=dice.choice([0, 0, 5]), share=share)
         else:

@@ -78,7 +78,7 @@ class Store(Cluster):
         if new == old:
             return old
         if new.get("spec") != old.get("spec"):
-            new["metadata"]["generation"] += 1
+            new["metadata"]["generation"] = new["metadata"].get("generation", 0) + 1  # Kubernetes gives a Node none.
         if is_deleting(new) and not _lingers(kind, new):
             return self._drop(kind, old)
         return self._put(kind, new, old)

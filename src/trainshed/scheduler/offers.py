@@ -1,12 +1,11 @@
 """Weighted max-min fairness: how many of a pool's GPUs each group of jobs is due."""
 
 from collections.abc import Sequence
-from fractions import Fraction
 from typing import NamedTuple
 
 
 class Bid(NamedTuple):
-    weight: Fraction
+    weight: int
     held: int
     demand: int
     """Held and waited for, within the group's cap."""
@@ -36,9 +35,9 @@ def _share_out(free: int, demands: dict[int, int], bids: Sequence[Bid]) -> dict[
     offered = dict.fromkeys(demands, 0)
     unsatisfied = sorted(filter(demands.__getitem__, demands), key=demands.__getitem__)
     while free and unsatisfied:
-        per_weight = free / sum((bids[index].weight for index in unsatisfied), Fraction())
+        shared, weights = free, sum(bids[index].weight for index in unsatisfied)
         for index in unsatisfied:
-            more = min(max(1, int(per_weight * bids[index].weight)), demands[index] - offered[index], free)
+            more = min(max(1, shared * bids[index].weight // weights), demands[index] - offered[index], free)
             offered[index] += more
             free -= more
             if not free:

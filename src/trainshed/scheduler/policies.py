@@ -129,17 +129,18 @@ class GroupedLine(PoolLine):
 
     def _count(self, stranger: WorkloadSpec | None) -> None:
         self._counted, self._groups, self._members = (self.changes, stranger), {}, set()
-        waiting = [workload.spec for shape in self.shapes.values() for workload in shape.members]
+        alike = [[workload.spec for workload in shape.members] for shape in self.shapes.values()]
         for workload in self.queue.holders:
             if workload.phase is Phase.EVICTING:
-                waiting.append(workload.spec)
+                alike.append([workload.spec])
             elif workload.phase is not Phase.WAITING and (gpus := self._held_by(workload)):
                 group = self._join(workload.spec)
                 group.holders[workload] = gpus
                 group.held += gpus
-        for spec in filter(None, [*waiting, stranger]):
-            if gpus := slots(spec, self.gpu):
-                self._join(spec).waiting.append(gpus)
+        for specs in [*alike, [stranger]] if stranger else alike:
+            if gpus := slots(specs[0], self.gpu):
+                for spec in specs:
+                    self._join(spec).waiting.append(gpus)
 
     def _held_by(self, holder: Workload) -> int:
         if holder.phase is Phase.WAITING:
@@ -148,8 +149,13 @@ class GroupedLine(PoolLine):
 
     def _join(self, spec: WorkloadSpec) -> Group:
         self._members.add(spec.uid)
-        group = self._groups.setdefault(group_key(spec), Group(_age(spec), spec))
-        group.age, group.newest = min(group.age, _age(spec)), max(group.newest, spec, key=_age)
+        key, age = group_key(spec), _age(spec)
+        if (group := self._groups.get(key)) is None:
+            group = self._groups[key] = Group(age, spec)
+        elif age < group.age:
+            group.age = age
+        elif age > _age(group.newest):
+            group.newest = spec
         return group
 
 

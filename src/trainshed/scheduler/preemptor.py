@@ -59,7 +59,11 @@ class Preemptor(Struct):
             and (victim.phase is Phase.PROMISED or victim.protected_until() <= self.now)
             and victim.uid not in self.spared
             and (self.for_nodes or not victim.usage.keys().isdisjoint(self.short))
-            and (victim.queue is not self.queue or self.queue.line.may_displace(self.spec, victim))
+            and (
+                not self.queue.pooled
+                or victim.queue is not self.queue
+                or self.queue.line.may_displace(self.spec, victim)
+            )
         )
 
     @property

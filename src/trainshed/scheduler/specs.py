@@ -18,6 +18,7 @@ Labels = Mapping[str, str]
 
 HOSTNAME = "kubernetes.io/hostname"
 WHOLE_NODE = "*"
+WHOLE_WEIGHT = 10**6
 PODS = "pods"
 """Each pod takes one of this resource, from the queues that cover it and the nodes that report it."""
 
@@ -275,7 +276,8 @@ class ShareSpec(Struct, frozen=True):
 
     group: str = ""
     """Within its namespace. If empty, it is a group by itself."""
-    weight: Fraction = Fraction(1)
+    weight: int = WHOLE_WEIGHT
+    """In millionths."""
     max_slots: int | None = None
 
 

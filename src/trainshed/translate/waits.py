@@ -131,17 +131,12 @@ class Speaker:
             details = [line for shortfall in possible for line in self._shortfall(shortfall)]
             details += [f"It can never have more than {self.quota(s.ceiling, s.cell)}." for s in too_large]
             return Account(f"Waiting for quota: it needs {needs} in queue {self.queue}.", (*details, *unsuited))
-        if too_large and self.policy:
-            needs = words.amounts({s.cell.resource: s.need for s in too_large})
-            most = words.listed(self.quota(s.ceiling, s.cell) for s in too_large)
-            return Account(
-                f"It needs {needs}, but pool {self.queue} has only {most}.",
-                unsuited,
-                "Ask for less, or choose another from `trainshed pools`.",
-            )
         if too_large:
             needs = words.amounts({s.cell.resource: s.need for s in too_large})
             most = words.listed(self.quota(s.ceiling, s.cell) for s in too_large)
+            if self.policy:
+                fix = "Ask for less, or choose another from `trainshed pools`."
+                return Account(f"It needs {needs}, but pool {self.queue} has only {most}.", unsuited, fix)
             return Account(
                 f"It needs {needs}, but queue {self.queue} can never have more than {most}, borrowing included.",
                 unsuited,

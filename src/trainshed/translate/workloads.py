@@ -87,7 +87,7 @@ def _share(annotations: Mapping[str, str]) -> specs.ShareSpec:
     group, weight, cap = map(annotations.get, (keys.GROUP, keys.WEIGHT, keys.MAX_SLOTS))
     if not (group or weight or cap):
         return _NO_SHARE
-    share = specs.ShareSpec(group or "", Fraction(weight or 1), int(cap) if cap else None)
+    share = specs.ShareSpec(group or "", int(Fraction(weight or 1) * specs.WHOLE_WEIGHT), int(cap) if cap else None)
     if share.weight <= 0:
         raise ValueError(f"{keys.WEIGHT} must be above 0")
     return share
