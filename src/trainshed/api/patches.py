@@ -1,6 +1,9 @@
 """Merge patches, plain (RFC 7386) and strategic. Neither changes its arguments."""
 
+from collections.abc import Hashable
 from typing import Any
+
+import msgspec
 
 from trainshed.api.errors import BadRequest
 from trainshed.api.objects import Json
@@ -48,7 +51,7 @@ def strategic(doc: Json, patch: Json) -> Json:
             merged[key] = value
     for key, value in patch.items():
         if key.startswith("$") and key != "$patch":
-            merged = _obey(key, value, merged)
+            _obey(key, value, merged)
     return merged
 
 
@@ -56,48 +59,54 @@ def _merge_list(field: str, entries: list[Any], changes: list[Any]) -> list[Any]
     if {"$patch": "replace"} in changes:
         return [change for change in changes if change != {"$patch": "replace"}]
     if field == "finalizers":
-        return entries + [change for change in changes if change not in entries]
+        return entries + _without(changes, entries)
     if field not in _MERGE_KEYS:
         return changes
-    merged = list(entries)
-    for change in changes:
+    merged = dict(enumerate(entries))
+    places: dict[Hashable, list[int]] = {}
+    for place, entry in merged.items():
+        places.setdefault(_identity(field, entry), []).append(place)
+    for end, change in enumerate(changes, len(entries)):
         identity = _identity(field, change)
         if identity is None or not isinstance(change, dict):
             raise BadRequest(f"each entry of {field} in a strategic merge patch needs its {_MERGE_KEYS[field]}")
-        index = next((i for i, entry in enumerate(merged) if _identity(field, entry) == identity), None)
         if change.get("$patch") == "delete":
-            merged = [entry for entry in merged if _identity(field, entry) != identity]
-        elif index is None:
-            merged.append(strategic({}, change))
+            for place in places.pop(identity, ()):
+                del merged[place]
         else:
-            merged[index] = strategic(_mapping(merged[index]), change)
-    return merged
+            place = places.setdefault(identity, [end])[0]
+            merged[place] = strategic(_mapping(merged.get(place)), change)
+    return list(merged.values())
 
 
-def _obey(directive: str, argument: Any, doc: Json) -> Json:
+def _obey(directive: str, argument: Any, doc: Json) -> None:
     verb, _, field = directive.partition("/")
     if verb not in ("$retainKeys", "$setElementOrder", "$deleteFromPrimitiveList") or not isinstance(argument, list):
         raise BadRequest(f"{directive} must be $retainKeys, $setElementOrder or $deleteFromPrimitiveList, with a list")
     if verb == "$retainKeys":
-        return {key: value for key, value in doc.items() if key in argument}
-    if not isinstance(doc.get(field), list):
-        return doc
-    if verb == "$deleteFromPrimitiveList":
-        return doc | {field: [entry for entry in doc[field] if entry not in argument]}
-    order = [_identity(field, entry) for entry in argument]
-
-    def position(entry: Any) -> int:
-        identity = _identity(field, entry)
-        return order.index(identity) if identity in order else len(order)
-
-    return doc | {field: sorted(doc[field], key=position)}
+        for key in _without(list(doc), argument):
+            del doc[key]
+    elif isinstance(entries := doc.get(field), list) and verb == "$deleteFromPrimitiveList":
+        doc[field] = _without(entries, argument)
+    elif isinstance(entries, list):
+        order = {_identity(field, entry): place for place, entry in reversed(list(enumerate(argument)))}
+        doc[field] = sorted(entries, key=lambda entry: order.get(_identity(field, entry), len(argument)))
 
 
-def _identity(field: str, entry: Any) -> Any:
-    if not isinstance(entry, dict):
-        return entry
-    # A Service's ports are told apart by `port`, and a container's by `containerPort`.
-    return entry["port"] if field == "ports" and "port" in entry else entry.get(_MERGE_KEYS.get(field))
+def _identity(field: str, entry: Any) -> Hashable:
+    if isinstance(entry, dict):
+        # A Service's ports are told apart by `port`, and a container's by `containerPort`.
+        entry = entry["port"] if field == "ports" and "port" in entry else entry.get(_MERGE_KEYS.get(field))
+    return _hashable(entry)
+
+
+def _without(entries: list[Any], others: list[Any]) -> list[Any]:
+    unwanted = set(map(_hashable, others))
+    return [entry for entry in entries if _hashable(entry) not in unwanted]
+
+
+def _hashable(value: Any) -> Hashable:
+    return msgspec.json.encode(value, order="sorted") if isinstance(value, dict | list) else value
 
 
 def _mapping(value: Any) -> Json:
