@@ -3,8 +3,9 @@
 A document that has been stored is shared, so it is never changed in place: the `with_` functions return copies.
 """
 
+import time
 from collections.abc import Mapping
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import Any
 
 from trainshed.api import keys
@@ -70,7 +71,7 @@ def reference_to(owner: Json) -> Json:
 
 
 def timestamp(seconds: float) -> str:
-    return datetime.fromtimestamp(int(seconds), UTC).isoformat().replace("+00:00", "Z")
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))
 
 
 def seconds_of(stamp: str) -> float:

@@ -18,6 +18,8 @@ PAUSE = 0.2
 """Seconds between rounds. A Workload that is admitted within one is spared the write."""
 ROUND = 500
 """Workloads with a new reason that one round takes on."""
+RUSH, RUSHED_ROUND = 50, 20
+"""After more events than that in one pause, a round takes on only so many: their reasons will not last."""
 SWEEP_TIME = 0.005
 """Seconds that one round spends on checking the others."""
 
@@ -33,6 +35,7 @@ class WaitReporter:
         self._fresh: OrderedDict[str, None] = OrderedDict()
         self._unswept: list[Entry] = []
         self._sweep_again = False
+        self._events = 0
         self._wake = asyncio.Event()
         ledger.on_event.append(self._on_event)
 
@@ -47,6 +50,7 @@ class WaitReporter:
 
     def _on_event(self, event: events.Event) -> None:
         self._sweep_again = True
+        self._events += 1
         self._wake.set()
         if isinstance(event, events.WorkloadUpserted):
             self.add(event.spec.uid)
@@ -58,14 +62,17 @@ class WaitReporter:
             if not (self._fresh or self._unswept or self._sweep_again):
                 self._wake.clear()
                 await self._wake.wait()
+            self._events = 0
             await asyncio.sleep(PAUSE)
-            room = ROUND
+            rushed = self._events > RUSH
+            room = RUSHED_ROUND if rushed else ROUND
             while self._fresh and room:
                 uid, _ = self._fresh.popitem(last=False)
                 if (entry := self._ledger.entries.get(uid)) and entry.waits:
                     self._queue.add(uid)
                     room -= 1
-            self._sweep()
+            if not rushed:
+                self._sweep()
 
     def _sweep(self) -> None:
         if self._sweep_again and not self._unswept:

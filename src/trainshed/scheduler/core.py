@@ -41,7 +41,7 @@ class Scheduler:
         while True:
             catch_up(state)
             upkeep.stop_gangs(state)
-            if state.vacated or state.entitled or state.promised:
+            if state.vacated or state.entitled:
                 upkeep.keep_promises(state)
             if cycles == max_cycles or not state.wakeups.busy:
                 break
@@ -50,7 +50,7 @@ class Scheduler:
                 Cycle(state).run()
             cycles += 1
         upkeep.stop_gangs(state)
-        if state.unreported:
+        if state.unreported or state.untried:
             upkeep.report_waits(state, calm=not state.wakeups.busy)
         effects, state.effects = state.effects, []
         if effects:
@@ -68,7 +68,7 @@ class Scheduler:
     def busy(self) -> bool:
         """Whether `schedule` has more to do without any new event."""
         state = self._caught_up()
-        return state.wakeups.busy or bool(state.unchecked or state.unreported or state.entitled or state.vacated)
+        return state.wakeups.busy or bool(state.unchecked or state.unreported or state.untried or state.entitled or state.vacated)
 
     def next_due(self) -> int | None:
         """The next time at which a `TimePassed` could change anything."""

@@ -248,7 +248,8 @@ def _on_finished(state: State, uid: str) -> None:
     state.leave_line(workload)
     state.set_pending(workload, False)
     state.set_timer(workload)
-    for index in (state.unrouted, state.unchecked, state.unlocated, state.unreported, workload.local.workloads):
+    for index in (state.unrouted, state.unchecked, state.unlocated, state.unreported, state.untried):
         index.pop(workload, None)
+    del workload.local.workloads[workload]
     state.hierarchy.forget_if_unused(workload.local)
     state.displaced.clear()

@@ -49,6 +49,8 @@ class State:
         self.unlocated: dict[Workload, None] = {}
         """Adopted workloads whose admission names topology domains, but no nodes."""
         self.unreported: dict[Workload, None] = {}
+        self.untried: dict[Workload, None] = {}
+        """Unreported too, but with nothing to report until they are set aside or all is calm."""
         self.entitled: dict[str, None] = {}
         """Preemptors that have lost their promise to a restart or an edit. They are planned before all others."""
         self.vacated: dict[ClusterQueue, None] = {}

@@ -118,6 +118,8 @@ def report_waits(state: State, *, calm: bool) -> None:
     """While cycles are still to come, a workload that has not had its turn has nothing to report."""
     changed: dict[Wait, list[str]] = {}
     workloads, state.unreported = state.unreported, {}
+    if calm:
+        workloads, state.untried = state.untried | workloads, {}
     for workload in workloads:
         shape = workload.shape
         if workload.started:
@@ -129,7 +131,7 @@ def report_waits(state: State, *, calm: bool) -> None:
             assert barred
             wait = wait_for(barred)
         elif not (calm or shape.parked):
-            state.unreported[workload] = None
+            state.untried[workload] = None
             continue
         else:
             wait = Wait.BEHIND if ahead_of(workload, shape.queue) or not shape.parked else shape.wait or Wait.BEHIND

@@ -51,7 +51,8 @@ def decode(data: bytes, content_type: str, validation: str = "Ignore") -> tuple[
     except RecursionError:
         raise _too_deep() from None
     check_depth(value)
-    repeated = [] if validation == "Ignore" else [f'duplicate field "{key}"' for key in _repeated_keys(data)]
+    unchecked = validation == "Ignore" or msgspec.json.encode(value) == data.rstrip()
+    repeated = [] if unchecked else [f'duplicate field "{key}"' for key in _repeated_keys(data)]
     if repeated and validation == "Strict":
         raise BadRequest(f"{', '.join(repeated)}; give each field once")
     return value, repeated
