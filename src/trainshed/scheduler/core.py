@@ -68,7 +68,8 @@ class Scheduler:
     def busy(self) -> bool:
         """Whether `schedule` has more to do without any new event."""
         state = self._caught_up()
-        return state.wakeups.busy or bool(state.unchecked or state.unreported or state.untried or state.entitled or state.vacated)
+        chores = state.unchecked, state.unreported, state.untried, state.entitled, state.vacated
+        return state.wakeups.busy or any(chores)
 
     def next_due(self) -> int | None:
         """The next time at which a `TimePassed` could change anything."""

@@ -157,6 +157,7 @@ class Cycle:
             shape.lacks, shape.short = set(), set()
         shape.lacks |= head.planner.lacks
         shape.short |= head.planner.short
+        shape.searched = head.planner.may_preempt
         head.queue.line.scarce |= shape.short
         if shape.resume and shape.tries < 0:
             # It was skipped, not refused, in the flavors that this scan left out.

@@ -1,18 +1,20 @@
 """Preemption under fair sharing: the highest share gives way first."""
 
+import heapq
 from bisect import bisect_left
 from collections.abc import Callable, Container, Iterator, Sequence
-from itertools import filterfalse
+from itertools import chain, filterfalse
 
 from trainshed.scheduler.effects import Rule
 from trainshed.scheduler.preemptor import Pass, Preemptor, allows, reach
 from trainshed.scheduler.queues import ClusterQueue
 from trainshed.scheduler.quota import NO_SHARE, Account, Share, Usage
 from trainshed.scheduler.specs import FairStrategy, Preempt
-from trainshed.scheduler.workloads import Phase, Workload
+from trainshed.scheduler.workloads import Phase, Rank, Workload
 
-Firsts = dict[ClusterQueue, Workload | None]
-"""The next candidate of each queue."""
+Turn = tuple[bool, bool, Rank]
+Field = dict[Account | None, list[tuple[bool, float, Turn, Workload]]]
+"""The next candidate of each queue. Those of one cohort are in a heap, the highest share first."""
 
 
 def passes(preemptor: Preemptor, strategies: Sequence[FairStrategy]) -> Iterator[Pass]:
@@ -44,6 +46,8 @@ class FairPass:
         self.strategies = strategies
         self.reclaims = preemptor.cover({cell: preemptor.usage[cell] for cell in preemptor.cells}) is queue
         """Within its own quota, it takes from borrowers whatever the shares."""
+        self.flat = queue.tree.root.height == 1
+        """If so, a victim in another queue lowers no share but that queue's."""
         self.targets = [queue]
         if queue.spec.preemption.reclaim is not Preempt.NEVER:
             self.targets += [q for q in self._borrowers() if q is not queue and q.over(preemptor.cells)]
@@ -71,7 +75,8 @@ class FairPass:
             return [self._remembered_share(account) for account in reversed(queue.path)], queue is not self.queue
 
         self._shares.clear()
-        for queue in sorted(self.targets, key=from_the_top, reverse=True):
+        legal = (queue for queue in self.targets if not self._outshares(queue))
+        for queue in sorted(legal, key=from_the_top, reverse=True):
             yield from self._of(queue)
 
     def rule(self, victim: Workload) -> Rule | None:
@@ -81,6 +86,13 @@ class FairPass:
         ):
             return None
         return self._rule(victim, self.strategies, self._share)
+
+    def _outshares(self, other: ClusterQueue) -> bool:
+        """Whether the preemptor's share is too high for it to take anything from that queue."""
+        if self.reclaims or other is self.queue:
+            return False
+        share = self._remembered_share
+        return share(self.queue.below(other)[-1]) > share(other.below(self.queue)[-1])
 
     def _rule(
         self, victim: Workload, strategies: Sequence[FairStrategy], share: Callable[[Account], Share]
@@ -101,27 +113,34 @@ class FairPass:
     def victims(self, gone: Container[Workload]) -> Iterator[tuple[Workload, Rule]]:
         self._shares.clear()
         rest = {queue: filterfalse(gone.__contains__, self._of(queue)) for queue in self.targets}
-        firsts: Firsts = {queue: next(others, None) for queue, others in rest.items()}
-        refused: Firsts = {}
-        while target := self._target(firsts):
-            while victim := firsts[target]:
-                firsts[target] = next(rest[target], None)
+        firsts: Field = {}
+        for others in rest.values():
+            self._enter(firsts, next(others, None))
+        refused: dict[ClusterQueue, Workload] = {}
+        while first := self._take(firsts):
+            target = first.queue
+            if self.flat and self._outshares(target):
+                break
+            for victim in chain([first], rest[target]):
                 if rule := self._rule(victim, self.strategies[:1], self._remembered_share):
                     yield victim, rule
                     self._forget(target)
+                    self._enter(firsts, next(rest[target], None))
                     break
                 refused.setdefault(target, victim)
         # Kueue's second round tests the initial share, whichever strategy is listed second.
-        while len(self.strategies) > 1 and (target := self._target(refused)):
-            victim = refused.pop(target)
-            if victim and (rule := self._rule(victim, [FairStrategy.INITIAL_SHARE], self._remembered_share)):
-                yield victim, rule
-                self._forget(target)
+        seconds: Field = {}
+        for victim in refused.values() if len(self.strategies) > 1 else ():
+            self._enter(seconds, victim)
+        while second := self._take(seconds):
+            if rule := self._rule(second, [FairStrategy.INITIAL_SHARE], self._remembered_share):
+                yield second, rule
+                self._forget(second.queue)
 
     def _borrowers(self) -> list[ClusterQueue]:
-        """Leave out the queues whose share is too low already, if none of their victims can lower the preemptor's."""
+        """Leave out the queues whose share is too low already, whichever of its own victims the preemptor takes."""
         queue, tree, lowest = self.queue, self.queue.tree, NO_SHARE
-        if not self.reclaims and tree.root.height == 1:
+        if self.flat and not self.reclaims:
             lowest = least_share(queue, self.preemptor.usage, {c: self.preemptor.own_victims(c) for c in queue.used})
         return [other for _, _, other in tree.by_share[bisect_left(tree.by_share, (lowest,)) :]]
 
@@ -129,26 +148,29 @@ class FairPass:
         for account in queue.path:
             self._shares.pop(account, None)
 
-    def _target(self, firsts: Firsts) -> ClusterQueue | None:
+    def _enter(self, field: Field, victim: Workload | None) -> None:
+        if victim and self._in_play(victim.queue):
+            unbounded, share = self._remembered_share(victim.queue)
+            entrants = field.setdefault(victim.queue.parent, [])
+            heapq.heappush(entrants, (not unbounded, -share, self._turn(victim), victim))
+
+    def _in_play(self, account: Account) -> bool:
+        return account in self.queue.path or bool(self._remembered_share(account)[1]) or account.borrowing
+
+    def _take(self, field: Field) -> Workload | None:
         """Descend by the highest share. On a tie a cohort goes first, and then the queue with the first victim."""
-        own = self.queue.path
-        queues = [
-            queue
-            for queue, victim in firsts.items()
-            if victim and all(a in own or self._remembered_share(a)[1] or a.borrowing for a in queue.path)
-        ]
+        firsts = (entrants[0][-1] for entrants in field.values() if entrants)
+        queues = [victim.queue for victim in firsts if all(map(self._in_play, victim.queue.path[1:]))]
         depth = 1
         while len(queues) > 1:
             depth += 1
             highest = max(self._remembered_share(queue.path[-depth]) for queue in queues)
             queues = [queue for queue in queues if self._remembered_share(queue.path[-depth]) == highest]
-            cohort = next((queue.path[-depth] for queue in queues if len(queue.path) > depth), None)
-            if cohort is None:
-                return min(filter(None, map(firsts.get, queues)), key=self._turn).queue
-            queues = [queue for queue in queues if cohort in queue.path]
-        return queues[0] if queues else None
+            if cohort := next((queue.path[-depth] for queue in queues if len(queue.path) > depth), None):
+                queues = [queue for queue in queues if cohort in queue.path]
+        return heapq.heappop(field[queues[0].parent])[-1] if queues else None
 
-    def _turn(self, victim: Workload) -> tuple[bool, bool, tuple[int, int, str]]:
+    def _turn(self, victim: Workload) -> Turn:
         return victim.phase is not Phase.PROMISED, victim.queue is self.queue, victim.victim_rank()
 
     def objection(self, victims: Sequence[Workload]) -> Workload | None:

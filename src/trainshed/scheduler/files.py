@@ -46,35 +46,38 @@ class Files:
         return bool(self._open)
 
     def put(self, shape: Shape, needs: list[Need], turn: Turn) -> None:
-        files, last_turn = self.of.get(shape, (list[File](), None))
-        if last_turn == turn and [file.need for file in files] == needs:
-            return
-        seen = min((file.seen for file in files if not isinstance(file.need, Room)), default=next(self._moments))
-        self.remove(shape)
-        files = []
-        for need in needs:
-            known = self._by_tree.setdefault(need.tree, {})
-            if (file := known.get(need)) is None:
-                file = known[need] = File(need, seen)
-                if need.pods:
-                    self._short_of_nodes[file] = None
-            file.seen = min(file.seen, seen)
-            insort(file.entries, (turn, shape), key=_TURN)
-            files.append(file)
-        self.of[shape] = files, turn
+        before, last_turn = self.of.get(shape, (list[File](), turn))
+        seen = min((file.seen for file in before if not isinstance(file.need, Room)), default=next(self._moments))
+        staying = {file.need: file for file in before if last_turn == turn and file.need in needs}
+        for file in before:
+            if file.need not in staying:
+                self._take_out(file, shape, last_turn)
+        self.of[shape] = [staying.get(need) or self._insert(need, shape, turn, seen) for need in needs], turn
 
     def remove(self, shape: Shape) -> None:
-        if shape not in self.of:
-            return
-        files, turn = self.of.pop(shape)
-        for file in files:
-            del file.entries[file.entries.index((turn, shape), bisect_left(file.entries, turn, key=_TURN))]
-            if not file.entries:
-                known = self._by_tree[file.need.tree]
-                del known[file.need]
-                self._short_of_nodes.pop(file, None)
-                if not known:
-                    del self._by_tree[file.need.tree]
+        if shape in self.of:
+            files, turn = self.of.pop(shape)
+            for file in files:
+                self._take_out(file, shape, turn)
+
+    def _insert(self, need: Need, shape: Shape, turn: Turn, seen: int) -> File:
+        known = self._by_tree.setdefault(need.tree, {})
+        if (file := known.get(need)) is None:
+            file = known[need] = File(need, seen)
+            if need.pods:
+                self._short_of_nodes[file] = None
+        file.seen = min(file.seen, seen)
+        insort(file.entries, (turn, shape), key=_TURN)
+        return file
+
+    def _take_out(self, file: File, shape: Shape, turn: Turn) -> None:
+        del file.entries[file.entries.index((turn, shape), bisect_left(file.entries, turn, key=_TURN))]
+        if not file.entries:
+            known = self._by_tree[file.need.tree]
+            del known[file.need]
+            self._short_of_nodes.pop(file, None)
+            if not known:
+                del self._by_tree[file.need.tree]
 
     def note_changed(self, nodes: Iterable[Node]) -> None:
         for node in nodes:

@@ -5,7 +5,6 @@ from trainshed.scheduler.queues import ClusterQueue, LocalQueue, Tree
 from trainshed.scheduler.quota import Account
 from trainshed.scheduler.reasons import Inactivity, QueueInactive
 from trainshed.scheduler.specs import CohortSpec, Labels, StopPolicy
-from trainshed.scheduler.workloads import Phase
 
 
 class Hierarchy:
@@ -84,7 +83,7 @@ class Hierarchy:
         for queue in queues:
             queue.tree = tree = trees[queue.path[-1]]
             tree.stale[queue] = None
-            tree.evicting.update((w, None) for w in queue.holders if w.phase is Phase.EVICTING)
+            tree.evicting.update(queue.evicting)
             self._assess(queue)
         self.edited_queues.clear()
         self.edited_cohorts.clear()

@@ -35,6 +35,7 @@ class Shape:
         "queue",
         "rank",
         "resume",
+        "searched",
         "short",
         "standing",
         "tries",
@@ -58,6 +59,8 @@ class Shape:
         self.lacks: set[Wait] = set()
         """All that stopped it in one flavor or at one count, where `wait` is only what it is told."""
         self.short: set[Cell] = set()
+        self.searched = False
+        """Whether it was allowed to look for victims."""
         self.behind: Workload | None = None
         """Who keeps it from quota that is free."""
         self.resume: Resume | None = None

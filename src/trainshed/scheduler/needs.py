@@ -68,12 +68,14 @@ class Prey(Struct, frozen=True):
     """Into other queues."""
     share: Share | None = None
     """Under fair sharing, what the share of a victim's queue must be above."""
+    node_share: Share | None = None
+    """The same for a victim taken for its nodes, which is judged before any in the preemptor's queue have gone."""
     covered: bool = False
     """It has that reach only while a cohort below the root could lend all of the loan."""
 
     def has_quota(self) -> bool:
         tree, lender = self.tree, self.lender
-        others = self.reach if self.reaches_others() else NOBODY
+        others = self.reach if self._reaches_others(self.share) else NOBODY
         if others == NOBODY and not self.own:
             return False
         for cell, amount in self.loan:
@@ -81,13 +83,14 @@ class Prey(Struct, frozen=True):
                 return False
         return not self.covered or lender.cover(dict(self.loan)) not in (None, tree.root)
 
-    def reaches_others(self) -> bool:
-        return self.tree.lowest_priority < self.reach and (self.share is None or self.share < self.tree.highest_share)
+    def _reaches_others(self, share: Share | None) -> bool:
+        return self.tree.lowest_priority < self.reach and (share is None or share < self.tree.highest_share)
 
     def outreaches(self, others: list["Prey"]) -> bool:
         """Whether it has victims in other queues that none of those had."""
-        return self.reaches_others() and not any(
-            other.reach >= self.reach and (other.share is None or (self.share and other.share <= self.share))
+        share = self.node_share
+        return self._reaches_others(share) and not any(
+            other.reach >= self.reach and (other.node_share is None or (share and other.node_share <= share))
             for other in others
         )
 
@@ -104,7 +107,7 @@ class Prey(Struct, frozen=True):
 
     def _exposes(self, queue: ClusterQueue) -> bool:
         share = self.tree.shares.get(queue)
-        return share is not None and (self.share is None or self.share < share)
+        return share is not None and (self.node_share is None or self.node_share < share)
 
 
 Need = Room | Prey
@@ -129,6 +132,7 @@ class Standing(NamedTuple):
     """If their victims in the queue went."""
     own: bool
     """Whether there are any."""
+    first_say: Rank | None
     share: Share
     freed: Usage
     """Under fair sharing, what those hold."""
@@ -146,7 +150,9 @@ def standing(queue: ClusterQueue, priority: int, settings: Settings) -> Standing
         if cell in freed:
             cleared[cell] = Leeway(*[max(0, min(most, amount + freed[cell])) for amount in amounts])
     own = any(w.spec.priority < own_reach for w in (*queue.running[:1], *queue.promised))
-    return Standing(now, cleared, own, *((queue.share(), freed) if settings.fair_sharing else (NO_SHARE, {})))
+    fair = (queue.share(), freed) if settings.fair_sharing else (NO_SHARE, {})
+    ahead = queue.first_say()
+    return Standing(now, cleared, own, ahead if ahead and ahead[0] <= -priority else None, *fair)
 
 
 class Way(NamedTuple):
@@ -215,21 +221,23 @@ def _prey(
     shape: Shape, usage: Usage, requests: tuple[Request, ...], standing: Standing, settings: Settings, *, within: bool
 ) -> Iterator[Prey]:
     queue, priority = shape.queue, shape.members[0].spec.priority
-    if (loan := _loan(usage, standing.cleared)) is None:
+    anywhere = (
+        queue.line.rebalances or not shape.searched or (Wait.QUOTA in shape.lacks and not shape.short.isdisjoint(usage))
+    )
+    # One that waits for a node to change stays filed meanwhile, so as not to miss the change.
+    silenced = anywhere and standing.first_say and standing.first_say < shape.rank
+    if silenced or (loan := _loan(usage, standing.cleared)) is None:
         return
     policy, lender = queue.spec.preemption, queue.parent or queue
     full = reach(policy.reclaim, priority) if queue.parent else NOBODY
     others = full if within or settings.fair_sharing else min(full, borrowing_reach(policy, priority))
-    share = _least_share(queue, usage, standing) if settings.fair_sharing and queue.tree.root.height == 1 else None
+    share = node_share = None
+    # In its own quota it reclaims whatever the shares, and under a cohort it is the cohort's share that counts.
+    reclaims = any(v <= standing.now[cell].unused for cell, v in usage.items() if cell in queue.line.scarce)
+    if settings.fair_sharing and queue.tree.root.height == 1 and not reclaims and not queue.within(usage):
+        share = least_share(queue, usage, standing.freed)
+        node_share = None if anywhere else least_share(queue, usage, {})
     if others != NOBODY or standing.own:
-        anywhere = queue.line.rebalances or (Wait.QUOTA in shape.lacks and not shape.short.isdisjoint(usage))
-        yield Prey(queue.tree, lender, loan, () if anywhere else requests, standing.own, others, share)
+        yield Prey(queue.tree, lender, loan, () if anywhere else requests, standing.own, others, share, node_share)
     if full > others and lender.parent:
         yield Prey(queue.tree, lender, loan, (), standing.own, full, covered=True)
-
-
-def _least_share(queue: ClusterQueue, usage: Usage, standing: Standing) -> Share | None:
-    """None if it may be reclaiming, which it does whatever the shares."""
-    if any(v <= standing.now[cell].unused for cell, v in usage.items() if cell in queue.line.scarce):
-        return None
-    return least_share(queue, usage, standing.freed)

@@ -61,11 +61,8 @@ class Planner:
         self.demand = demand
         self.queue = demand.queue
         self.now = state.now if now is None else now
-        # A gang of its own queue that is stopping, and will be ahead of it in line, has the first say.
-        self.may_preempt = self.now >= self.queue.preempts_from(self.spec) and (
-            self.queue.line.rebalances
-            or not any(other.queue is self.queue and other.rank < workload.rank for other in self.queue.tree.evicting)
-        )
+        ahead = self.queue.first_say()
+        self.may_preempt = self.now >= self.queue.preempts_from(self.spec) and not (ahead and ahead < workload.rank)
         self.lacks: set[Wait] = set()
         """Every kind of shortage that its attempts have met, and found no victims for."""
         self.short: set[Cell] = set()
@@ -194,12 +191,19 @@ class Planner:
             return Victims({})
         if not self.may_preempt:
             return None
-        if len(preemptor.usage) > 1:
+        queue, usage = self.queue, preemptor.usage
+        if len(preemptor.short) == 1 and queue.tree.root.height <= 1:
+            # A cell that the queue has to spare changes nobody's rights, so the search made for the mark will do.
+            usage = {cell: v for cell, v in usage.items() if cell in preemptor.short or not self._spare(cell, v)}
+        if len(usage) > 1:
             return self.search.for_quota(preemptor)
-        (request,) = preemptor.usage.items()
+        (request,) = usage.items()
         if request not in self._searched:
             self._searched[request] = self.search.for_quota(preemptor)
         return self._searched[request]
+
+    def _spare(self, cell: Cell, amount: int) -> bool:
+        return amount <= min(self.queue.unused(cell), self.queue.unused(cell, PRESENT))
 
     def _fits_now(self, cell: Cell, amount: int) -> bool:
         queue = self.queue

@@ -69,6 +69,7 @@ class ClusterQueue(Account):
         self.holders: dict[Workload, None] = {}
         """Promised, running and evicting."""
         self.promised: dict[Workload, None] = {}
+        self.evicting: dict[Workload, None] = {}
         self.running: list[Workload] = []
         """In the order in which they would be preempted."""
         self.by_priority = ByPriority()
@@ -83,6 +84,10 @@ class ClusterQueue(Account):
     def preempts_from(self, spec: WorkloadSpec) -> int:
         delay = self.spec.limits.preemption_delay
         return spec.created + delay if delay else 0
+
+    def first_say(self) -> Rank | None:
+        """A gang that is stopping will be in line again, and those behind it may not preempt meanwhile."""
+        return min(w.rank for w in self.evicting) if self.evicting and not self.line.rebalances else None
 
     def blocking_promise(self, workload: Workload) -> Workload | None:
         """A preemptor that keeps its place at the head, as in Kueue. Placed gangs in a best-effort queue do not."""

@@ -192,13 +192,13 @@ class State:
         usage = workload.usage
         indexes = [queue.holders]
         if phase is Phase.EVICTING:
-            indexes += self.evicting, queue.tree.evicting
+            indexes += self.evicting, queue.tree.evicting, queue.evicting
         else:
             queue.charge(usage, sign)
             for cell, amount in usage.items():
                 queue.by_priority.add(cell, spec.priority, sign * amount)
             queue.tree.stale[queue] = None
-            self.wakeups.charged(queue)
+        self.wakeups.charged(queue)
         if phase is Phase.PROMISED:
             indexes += self.promised, queue.tree.promised, queue.promised
         else:

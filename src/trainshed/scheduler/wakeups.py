@@ -138,7 +138,7 @@ class Wakeups:
             else:
                 self._wake_all(tree.parked)
         if nodes and len(self._short_of_nodes) <= self.settings.crowd:
-            self._wake_all(self._short_of_nodes)
+            self._wake_all(shape for shape in self._short_of_nodes if not self.crowded(shape.queue.tree))
         if not (swept or self._grounds or (nodes and self._short_of_nodes)):
             return
         for queue in queues:
