@@ -318,3 +318,19 @@ def test_s9_a_job_is_not_lost_among_many_that_nearly_fit():
     cluster.finish("leaves")
 
     assert cluster.running == {"stays", "fits"}
+
+
+def test_s9_a_release_in_another_tree_does_not_cut_a_sweep_short():
+    cluster = Cluster(crowd=0, fair_sharing=True)
+    cluster.cohort("root", 6)
+    cluster.queue("team", 0, preemption=PEACEFUL)
+    cluster.queue("apart", 1, cohort=None, preemption=PEACEFUL)
+    for name, queue, gpus in [("hog", "team", 6), ("other", "apart", 1), *((f"w{n}", "team", n) for n in (1, 2, 3))]:
+        cluster.submit(name, queue, gpus, placed=False)
+
+    for name in ("hog", "other"):
+        cluster.scheduler.handle(events.WorkloadFinished(name))
+        cluster.scheduler.schedule(max_cycles=1)
+    cluster.scheduler.schedule()
+
+    assert all(cluster.scheduler.admission(name) for name in ("w1", "w2", "w3"))

@@ -170,6 +170,8 @@ class Wakeups:
             # It may now preempt on nodes that have not changed.
             if grounds and any(need.outreaches(had) and need.has_quota() for need in self._prey(shape)):
                 self.wake(shape)
+            elif grounds and self._files.sweeping:
+                self._files.include(shape)
 
     def _refile(self, shape: Shape, now: int) -> bool:
         """Only if its queue's standing has changed; returns whether it has."""
