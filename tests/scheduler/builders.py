@@ -93,6 +93,10 @@ class Cluster:
     def wait(self, seconds):
         self.send(events.TimePassed(self.now + seconds))
 
+    def report(self, name, *, saved_ago=None, left=None):
+        saved_at = None if saved_ago is None else self.now - saved_ago
+        self.send(events.ProgressReported(name, saved_at, None if left is None else self.now + left))
+
     def stop(self, *names):
         self.send(*map(events.GangStopped, names))
 

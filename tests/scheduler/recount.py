@@ -36,6 +36,8 @@ class Recount:
             case events.WorkloadFinished(uid):
                 for table in (self.workloads, self.admissions, self.evicting, self.reported):
                     table.pop(uid, None)
+            case events.ProgressReported():
+                pass
             case events.NamespaceUpserted():
                 self.namespaces[event.name] = event
             case events.FleetChanged():
@@ -183,8 +185,13 @@ class Recount:
         ours, theirs = self.queues[cause.preemptor_queue], self.queues[self.admissions[uid].cluster_queue]
         assert self.now >= self.admissions[uid].at + theirs.limits.min_run_time
         assert self.now >= preemptor.created + ours.limits.preemption_delay
-        assert (cause.rule is Rule.IN_QUEUE) == (ours is theirs)
         assert self.ancestry(ours)[-1].name == self.ancestry(theirs)[-1].name
+        if cause.rule is Rule.BACKFILL:
+            assert (-preemptor.priority, preemptor.created, preemptor.uid) < (-victim.priority, victim.created, uid)
+            assert self.admissions[uid].at >= preemptor.created + self.settings.reserve_after
+            assert ours.preemption.reclaim is not Preempt.NEVER or ours.preemption.within_queue is not Preempt.NEVER
+            return
+        assert (cause.rule is Rule.IN_QUEUE) == (ours is theirs)
         policy = ours.preemption.within_queue if ours is theirs else ours.preemption.reclaim
         newer = (victim.priority, preemptor.created) < (preemptor.priority, victim.created)
         assert {

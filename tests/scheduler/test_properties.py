@@ -21,7 +21,9 @@ class Chaos:
     def __init__(self, seed, crowd=None):
         self.random = r = random.Random(seed)
         crowd = r.choice([0, 2, 64]) if crowd is None else crowd
-        self.cluster = Cluster(fair_sharing=seed % 3 == 0, fit=r.choice(list(specs.Fit)), crowd=crowd)
+        self.cluster = Cluster(
+            fair_sharing=seed % 3 == 0, fit=r.choice(list(specs.Fit)), crowd=crowd, reserve_after=5 if seed % 2 else 600
+        )
         self.world = self.cluster.world
         self.flavors = ["old", "new"][: r.randint(1, 2)]
         self.racks = r.random() < 0.3
@@ -150,11 +152,16 @@ class Chaos:
     def wait(self):
         self.cluster.wait(15)
 
+    def report(self):
+        self.cluster.report(self.any_of(self.world.admissions), saved_ago=self.random.randint(0, 5), left=20)
+        self.cluster.scheduler.estimates()
+
     def restart(self):
         self.cluster.restart(remember_preemptors=self.random.random() < 0.5)
 
     def step(self):
         weights = {self.submit: 40, self.finish: 14, self.stop: 20, self.edit_workload: 5, self.wait: 4}
+        weights |= {self.report: 8}
         weights |= {self.edit_node: 3, self.edit_queue: 2, self.edit_cohort: 1, self.remove: 1, self.restart: 2}
         (action,) = self.random.choices(list(weights), list(weights.values()))
         scheduler, world = self.cluster.scheduler, self.world
@@ -194,7 +201,8 @@ def check_victims(world, scheduler, preemptions):
     everyone = staying | {e.uid: world.admissions[e.uid] for e in preemptions}
     # Kueue's nominal pass also takes the victims without which the preemptor would have to borrow.
     nominal_pass = not world.settings.fair_sharing and any(
-        e.cause.rule is Rule.RECLAIM or (e.cause.cells and ours.preemption.while_borrowing is Preempt.NEVER)
+        e.cause.rule in (Rule.RECLAIM, Rule.BACKFILL)
+        or (e.cause.cells and ours.preemption.while_borrowing is Preempt.NEVER)
         for e in preemptions
     )
     for eviction in preemptions:

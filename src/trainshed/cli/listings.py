@@ -1,15 +1,34 @@
 """`jobs`, `queues`, `pools`, `nodes` and `runtimes`."""
 
+import sys
+import time
 from collections.abc import Callable, Mapping
+from datetime import datetime
 
 import click
 
 from trainshed.api import duration
 from trainshed.cli import options
 from trainshed.cli.client import Json, connect
-from trainshed.cli.printing import as_json, note, table
+from trainshed.cli.printing import as_csv, as_json, note, table
 
 Columns = Mapping[str, Callable[[Json], object]]
+
+_HISTORY: Columns = {
+    "name": lambda job: job["name"],
+    "namespace": lambda job: job["namespace"],
+    "user": lambda job: job["owner"],
+    "queue": lambda job: job["queue"],
+    "state": lambda job: job["state"],
+    "submit_time": lambda job: job["submitted"],
+    "duration": lambda job: round(job["run_time_s"]) if job["started"] else None,
+    "gpus": lambda job: job["gpus"],
+    "nodes": lambda job: job["gpu_pods"] or job["pods"],
+    "cpus": lambda job: job["cpus"],
+    "memory": lambda job: job["memory"],
+    "priority": lambda job: job["priority"],
+    "time_limit": lambda job: job["time_limit_s"],
+}
 
 
 def _show(rows: list[Json], output: str, columns: Columns, if_none: str) -> None:
@@ -27,12 +46,21 @@ def _show(rows: list[Json], output: str, columns: Columns, if_none: str) -> None
 @click.option("--queue", help="Only this queue.")
 @click.option("--active", is_flag=True, help="Only jobs that have not ended.")
 @options.cluster
-@options.output
+@click.option(
+    "-o",
+    "--output",
+    type=click.Choice(["text", "json", "csv"]),
+    default="text",
+    help="`json` is for programs, and `csv` for spreadsheets and `trainshed simulate`.",
+)
 def jobs(namespace: str | None, all_namespaces: bool, queue: str | None, active: bool, output: str) -> None:
     """List jobs, oldest first."""
     client = connect(namespace)
     rows = client.jobs(everywhere=all_namespaces or (namespace is None and client.is_local))
     rows = [row for row in rows if queue in (None, row["queue"]) and not (active and row["finished"])]
+    if output == "csv":
+        as_csv(list(_HISTORY), ([cell(row) for cell in _HISTORY.values()] for row in rows), sys.stdout)
+        return
     several_namespaces, several_owners = (len({row[key] for row in rows}) > 1 for key in ("namespace", "owner"))
     columns: Columns = {
         "NAMESPACE": lambda job: job["namespace"] if several_namespaces or job["namespace"] != "default" else None,
@@ -44,12 +72,19 @@ def jobs(namespace: str | None, all_namespaces: bool, queue: str | None, active:
         "PRIORITY": lambda job: job["priority"],
         "GPUS": lambda job: job["gpus"],
         "AGE": lambda job: duration.brief(job["age_s"]),
+        "STARTS": _starts,
         "RAN": lambda job: duration.brief(job["run_time_s"]) if job["started"] else None,
         "PREEMPTED": lambda job: job["preemptions"] or None,
         "PROGRESS": lambda job: progress(job["progress"] or {}),
         "NOTE": lambda job: job["message"],
     }
     _show(rows, output, columns, "No jobs. Submit one with `trainshed run -- COMMAND`.")
+
+
+def _starts(job: Json) -> str | None:
+    if job["estimated_start"]:
+        return f"in {duration.brief(datetime.fromisoformat(job['estimated_start']).timestamp() - time.time())}"
+    return "unknown" if job["state"] == "Queued" else None
 
 
 def progress(report: Json) -> str:

@@ -1,5 +1,6 @@
 """`simulate`."""
 
+import gc
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -45,6 +46,9 @@ _OUTPUT = click.Path(dir_okay=False, writable=True, path_type=Path)
     show_default=True,
     help="Of a preempted job.",
 )
+@click.option(
+    "--boot-time", callback=options.seconds, metavar="T", default="5m", show_default=True, help="Of a pool's machine."
+)
 @click.option("--attempts", type=_OUTPUT, metavar="CSV", help="Write every attempt of every job to this file.")
 @click.option("--report", "page", type=_OUTPUT, metavar="HTML", help="Write a page of plots to this file.")
 @options.output
@@ -54,6 +58,7 @@ def simulate(
     policies: tuple[str, ...],
     checkpoint_every: int | None,
     restart_cost: int,
+    boot_time: int,
     attempts: Path | None,
     page: Path | None,
     output: str,
@@ -68,12 +73,15 @@ def simulate(
             "must be at least 1s; leave it out for jobs that never save", param_hint="--checkpoint-every"
         )
     site, jobs = _load(trace, paths)
+    if slow := [fleet.spec.pool for fleet in site.fleets if fleet.spec.startup_timeout <= boot_time]:
+        raise click.UsageError(f"no machine of pool {slow[0]} would boot within its startupTimeout; lower --boot-time")
     named = [Path(path).resolve() for path in (trace, *paths)]
     for path in filter(None, (attempts, page)):
         if path.resolve() in named:
             raise click.UsageError(f"{path} is named twice, and would be overwritten; write to another file")
         named.append(path.resolve())
-    habits = Habits(checkpoint_every, restart_cost)
+    gc.freeze()  # The trace stays to the end, so no collection need look at it again.
+    habits = Habits(checkpoint_every, restart_cost, boot_time)
     with ExitStack() as stack:
         # Opened first, so that a mistyped folder does not cost a whole replay.
         attempts_file, page_file = (path and stack.enter_context(_created(path)) for path in (attempts, page))

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NoReturn
 
 from trainshed.api.configuration import Configuration
@@ -69,7 +69,13 @@ class AdmissionController:
             return explanation.plain(entry.refusal)
         outlook = self._scheduler.why(uid_of(workload))
         assert outlook is not None
-        return explanation.waiting(outlook, speaker, self._priority_values())
+        told = explanation.waiting(outlook, speaker, self._priority_values())
+        return explanation.with_estimate(told, speaker, self._scheduler.estimates)
+
+    def estimates(self) -> Mapping[str, int | None]:
+        """When the Workloads that wait should start, by uid."""
+        self._ledger.catch_up()
+        return self._scheduler.estimates()
 
     def preview(self, workload: Json) -> Explanation:
         """What would happen to a Workload that is not stored, if it were submitted now."""

@@ -188,6 +188,8 @@ class Ledger:
         if entry.refusal:
             spec = replace(spec, not_before=max(spec.not_before, entry.refused_until))
         self._upsert(entry, obj, spec)
+        if entry.holds and workloads.is_ours(obj) and (report := workloads.progress(obj)):
+            self._tell(report)
         entry.fault = ""
 
     def _upsert(self, entry: Entry, obj: Json, spec: WorkloadSpec) -> None:

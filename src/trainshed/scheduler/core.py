@@ -5,6 +5,7 @@ from msgspec import structs
 from trainshed.scheduler import explain, intake, scaling, status, upkeep
 from trainshed.scheduler.cycle import Cycle
 from trainshed.scheduler.effects import Effect
+from trainshed.scheduler.estimates import Estimates, estimate
 from trainshed.scheduler.events import Event, TimePassed
 from trainshed.scheduler.flavors import Demand
 from trainshed.scheduler.fleets import Fleet, Scaling
@@ -26,11 +27,15 @@ class Scheduler:
         self._idle = IdleCluster(self._state.settings)
         self._forecast: Forecast | None = None
         """Kept until something changes, because `why` is asked of every workload in line."""
+        self._estimates: tuple[int, Estimates] | None = None
+        """With when they were made. They are kept until something other than the time changes, or for a minute."""
 
     def handle(self, event: Event) -> None:
         """Take note of a change. Nothing is decided until `schedule`."""
         if not isinstance(event, TimePassed) or event.now > self._state.now:
             self._forecast = None
+        if not isinstance(event, TimePassed):
+            self._estimates = None
         intake.handle(self._state, event)
         self._idle.handle(event)
 
@@ -54,7 +59,7 @@ class Scheduler:
             upkeep.report_waits(state, calm=not state.wakeups.busy)
         effects, state.effects = state.effects, []
         if effects:
-            self._forecast = None
+            self._forecast = self._estimates = None
         return effects
 
     def scale(self, *observed: Fleet) -> dict[str, Scaling]:
@@ -97,6 +102,13 @@ class Scheduler:
         """What would happen if this workload were submitted now. Nothing changes."""
         state = self._caught_up()
         return self._outlook(stranger(state, spec), remedies=True)
+
+    def estimates(self) -> Estimates:
+        """When the workloads that wait should start, by time limits and reported progress."""
+        state = self._caught_up()
+        if self._estimates is None or state.now > self._estimates[0] + 60:
+            self._estimates = state.now, estimate(state, Scheduler(state.settings))
+        return self._estimates[1]
 
     def never_fits(self, spec: WorkloadSpec) -> Reason | None:
         """Why these queues and nodes could not hold the workload even if idle, or None if they could.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import heapq
 from collections.abc import Iterator
 
+from trainshed.scheduler import reserving
 from trainshed.scheduler.lines import Shape
 from trainshed.scheduler.planning import Plan, Planner, Refusal
 from trainshed.scheduler.queues import ClusterQueue, Tree
@@ -182,6 +183,10 @@ class Cycle:
             state.unreported[head.workload] = None
         shape.standing = line.strict and (head.reserves or not state.wakeups.crowded(head.queue.tree))
         state.wakeups.park(shape, wait, state.now)
+        for reservation in head.planner.held_by:
+            reservation.held[shape] = None
+        if head.workload.reserve_at is not None:
+            reserving.consider(state, head.planner, shape)
 
     def _rest_if_calm(self, tree: Tree) -> None:
         """A head that a StrictFIFO head keeps from its quota would be skipped for ever; give each flavor a turn."""

@@ -15,6 +15,8 @@ class Rule(StrEnum):
     RECLAIM = "InCohortReclamation"
     RECLAIM_WHILE_BORROWING = "InCohortReclaimWhileBorrowing"
     FAIR_SHARING = "InCohortFairSharing"
+    BACKFILL = "Backfill"
+    """Not Kueue's: the victim started in room that was reserved for the preemptor."""
 
 
 class Choice(StrEnum):
@@ -29,6 +31,8 @@ class Choice(StrEnum):
     HIGHEST_SHARE = "HighestShare"
     LOWEST_PRIORITY = "LowestPriority"
     NEWEST = "Newest"
+    LEAST_LOSS = "LeastLoss"
+    """By the checkpoints that jobs report, these victims lose less work than Kueue's would."""
     TIE = "Tie"
     """Same priority, and admitted in the same second: the uid decided."""
 

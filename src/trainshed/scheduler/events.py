@@ -114,6 +114,16 @@ class WorkloadUpserted(Struct, frozen=True):
     """The preemptor's uid, if known. That workload is planned first, so it finds its room again after a restart."""
 
 
+class ProgressReported(Struct, frozen=True):
+    """What a running job has said of its current attempt. It is forgotten when the gang stops."""
+
+    uid: str
+    saved_at: int | None = None
+    """The time of its last checkpoint."""
+    ends_at: int | None = None
+    """When it expects to finish."""
+
+
 class GangStopped(Struct, frozen=True):
     """The workload gave its admission back, evicted or not, and waits again in its old place.
 
@@ -150,6 +160,7 @@ Event = (
     | FleetChanged
     | FleetRemoved
     | WorkloadUpserted
+    | ProgressReported
     | GangStopped
     | WorkloadFinished
 )

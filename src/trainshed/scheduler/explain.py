@@ -3,6 +3,7 @@
 import heapq
 from collections.abc import Iterable, Iterator
 from itertools import islice
+from math import inf
 
 from msgspec import structs
 
@@ -29,11 +30,13 @@ from trainshed.scheduler.reasons import (
     RaiseQuota,
     Reason,
     Remedy,
+    Reserved,
     Shrink,
     Wait,
     WaitUntil,
 )
 from trainshed.scheduler.reports import Outlook
+from trainshed.scheduler.reservations import Reservation
 from trainshed.scheduler.routing import bar, wait_for
 from trainshed.scheduler.specs import PODS, Cell, WorkloadSpec
 from trainshed.scheduler.state import State
@@ -72,6 +75,9 @@ def outlook(state: State, workload: Workload, *, remedies: bool) -> Outlook:
         result = Outlook(Behind(blocker.uid, theirs.name), Wait.BEHIND)
     elif isinstance(outcome, Refusal):
         result = _refused(planner, outcome)
+    elif shape and shape.parked and (held := [each for each in state.reservations.values() if shape in each.held]):
+        # It is tried again when room comes free, or the reservation ends.
+        result = Outlook(_reserved(held[0]), Wait.RESERVED)
     elif shape and shape.parked and outcome.victims:
         # As in Kueue, it looks for victims again only when quota is next released.
         planner.may_preempt = False
@@ -84,7 +90,12 @@ def outlook(state: State, workload: Workload, *, remedies: bool) -> Outlook:
         if isinstance(result.reason, NoQuota):
             refusals = tuple(_with_owners(state, queue, refusal) for refusal in result.reason.refusals)
             result = structs.replace(result, reason=structs.replace(result.reason, refusals=refusals))
-    return _in_line(result, workload, queue)
+    return _in_line(structs.replace(result, reserved=bool(state.reservation_of(workload))), workload, queue)
+
+
+def _reserved(reservation: Reservation) -> Reserved:
+    until = int(reservation.starts_by) if 0 < reservation.starts_by < inf else None
+    return Reserved(reservation.workload.uid, reservation.queue.name, until)
 
 
 def _refused(planner: Planner, refusal: Refusal) -> Outlook:
@@ -114,6 +125,8 @@ def reason_for(state: State, refusal: Refusal, spec: WorkloadSpec) -> Reason:
     if refusal.cap:
         holders = (w.uid for w in demand.queue.holders if _count_together(refusal.cap.cap, spec, w.spec))
         return structs.replace(refusal.cap, holders=tuple(islice(holders, SHOWN)))
+    if refusal.reservation:
+        return _reserved(refusal.reservation)
     if refusal.unplaced:
         return _no_nodes(state, demand, refusal.unplaced)
     return _no_quota(state, refusal.assignment)

@@ -111,7 +111,7 @@ class _Packing:
         hindrances: list[AwaitingMachines] = []
         for size in self._sizes(workload, demand):
             for grow in (False, True):
-                for assignment in _assignments(size):
+                for assignment in assignments(size):
                     outcome = self._try(planner, assignment, grow=grow)
                     if outcome is True:
                         return True
@@ -242,7 +242,7 @@ class _Packing:
         return AwaitingMachines(pool, growth, count, fleet.spec.maximum, fleet.shape, error, fleet.retry_at)
 
 
-def _assignments(demand: Demand) -> Iterator[Assignment]:
+def assignments(demand: Demand) -> Iterator[Assignment]:
     """The whole gang in its first flavor, then in its second, and so on; after those, mixtures."""
     usable = [[option for option in slot.options if not option.refusal] for slot in demand.slots]
     if not all(usable):

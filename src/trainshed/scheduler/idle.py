@@ -33,6 +33,8 @@ class IdleCluster:
         match event:
             case events.TimePassed() | events.WorkloadUpserted() | events.WorkloadFinished() | events.GangStopped():
                 return
+            case events.ProgressReported():
+                return
             case events.NodeUpserted(node):
                 taints = tuple(taint for taint in node.taints if not taint.key.startswith(_PASSING_TAINT))
                 node = structs.replace(node, taints=taints, schedulable=True, unavailable_devices={}, used_by_others={})

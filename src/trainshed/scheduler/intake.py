@@ -19,6 +19,9 @@ def handle(state: State, event: events.Event) -> None:
     match event:
         case events.TimePassed(now):
             _on_time(state, now)
+        case events.ProgressReported():
+            if (workload := state.workloads.get(event.uid)) and workload.started:
+                workload.saved_at, workload.ends_at = event.saved_at, event.ends_at
         case events.WorkloadUpserted():
             _on_workload(state, event)
         case events.WorkloadFinished(uid):
@@ -179,6 +182,9 @@ def _on_workload(state: State, event: events.WorkloadUpserted) -> None:
         workload = state.workloads[spec.uid] = Workload(spec, local)
         local.workloads[workload] = state.unrouted[workload] = None
         state.displaced.clear()
+        if spec.past_execution_time:
+            # After a restart, nothing says when it last stopped. Jobs that started while it ran did not pass it.
+            workload.waiting_since = state.now
     elif spec != workload.latest:
         _respecify(state, workload, spec)
     admission = event.admission
@@ -215,6 +221,8 @@ def _respecify(state: State, workload: Workload, spec: WorkloadSpec) -> None:
             state.wakeups.freed(workload.queue, workload.nodes)
     elif workload.phase is Phase.PROMISED:
         state.replan(workload)
+    elif (spec.pod_sets, spec.queue, spec.priority) != (old.pod_sets, old.queue, old.priority):
+        state.cancel_reservation(workload)
     if not workload.started:
         reactivated = spec.active and not old.active
         workload.executed = max(0 if reactivated else workload.executed, spec.past_execution_time)
@@ -232,6 +240,7 @@ def _on_stopped(state: State, event: events.GangStopped) -> None:
         state.displaced.clear()
     ran = max(0, state.now - workload.admission.at)
     workload.executed = max(workload.executed + ran, workload.spec.past_execution_time)
+    workload.waiting_since, workload.saved_at, workload.ends_at = state.now, None, None
     state.release(workload)
     if workload.latest is not workload.spec:
         state.describe(workload, workload.latest)
@@ -246,6 +255,7 @@ def _on_finished(state: State, uid: str) -> None:
     elif workload.shape and workload.shape.queue.line.rebalances:
         state.wakeups.freed(workload.shape.queue, ())
     state.leave_line(workload)
+    state.cancel_reservation(workload)
     state.set_pending(workload, False)
     state.set_timer(workload)
     for index in (state.unrouted, state.unchecked, state.unlocated, state.unreported, state.untried):

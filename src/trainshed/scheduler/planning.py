@@ -15,6 +15,7 @@ from trainshed.scheduler.policies import group_key
 from trainshed.scheduler.preemptor import Preemptor, allows, borrowing_reach
 from trainshed.scheduler.quota import PRESENT, Usage
 from trainshed.scheduler.reasons import Cap, CapReached, Wait
+from trainshed.scheduler.reservations import Reservation, left_by
 from trainshed.scheduler.specs import (
     Admission,
     Cell,
@@ -45,6 +46,7 @@ class Refusal(Struct):
     wait: Wait
     unplaced: Unplaced | None = None
     cap: CapReached | None = None
+    reservation: Reservation | None = None
     least: Refusal | None = None
     """At its smallest count, if it allows partial admission. That is the one that says what it waits for."""
 
@@ -66,6 +68,10 @@ class Planner:
         self.lacks: set[Wait] = set()
         """Every kind of shortage that its attempts have met, and found no victims for."""
         self.short: set[Cell] = set()
+        self.held_by: list[Reservation] = []
+        """Those that its attempts have run into."""
+        own = state.reservations.get(self.queue)
+        self._backfill = own.backfill if own and own.workload is workload else {}
         self.search = Search(state.settings)
         self._searched: dict[tuple[Cell, int], Victims | None] = {}
 
@@ -138,7 +144,7 @@ class Planner:
         if not assignment.short:
             found = place(asks, {}, self.state.settings.fit) if asks else {}
             if not isinstance(found, Unplaced):
-                return Plan(assignment, asks, found)
+                return self._around_reservations(Plan(assignment, asks, found))
             unplaced = found
             self.lacks.add(Wait.NODES)
         preemptor = self._preemptor(assignment.usage, assignment.short)
@@ -154,11 +160,38 @@ class Planner:
                 found = unplaced or place(asks, {}, self.state.settings.fit)
                 return Refusal(assignment, Wait.NODES, found if isinstance(found, Unplaced) else Unplaced(asks[0], {}))
             victims, seats = placed
+        if victims.rules and self.state.settings.spare_work and not self.queue.line.rebalances:
+            victims, seats = self.search.for_least_loss(victims, seats, asks, self.state.nodes.planned)
         if victims.rules or self._has_claim(assignment.usage):
-            return Plan(assignment, asks, seats, victims)
+            return self._around_reservations(Plan(assignment, asks, seats, victims))
         wait = Wait.NODES if unplaced else Wait.QUOTA
         self.lacks.add(wait)
         return Refusal(assignment, wait, unplaced)
+
+    def _around_reservations(self, plan: Plan) -> Plan | Refusal:
+        """The plan, on other nodes if those are reserved; or a refusal, if it might delay a gang ahead of it."""
+        if not self.state.reservations or self.workload.entitled:
+            return plan
+        workload, queue, usage = self.workload, self.queue, plan.assignment.usage
+        ahead = [each for each in self.state.reservations.values() if each.is_ahead_of(workload, queue)]
+        if plan.victims is None and any(each.loses_nodes_to(plan.asks, plan.seats) for each in ahead):
+            elsewhere = place(plan.asks, left_by(ahead), self.state.settings.fit)
+            if not isinstance(elsewhere, Unplaced):
+                plan = Plan(plan.assignment, plan.asks, elsewhere)
+        for each in ahead:
+            if each.outlasts(workload, self.now) or each.could_evict(self.spec, queue, usage):
+                continue
+            if each.yields_to(queue, usage):
+                delays = (
+                    not plan.victims and each.queue.within(each.usage) and each.loses_nodes_to(plan.asks, plan.seats)
+                )
+            else:
+                delays = each.loses_quota_to(queue, usage) or each.loses_nodes_to(plan.asks, plan.seats)
+            if delays:
+                self.held_by.append(each)
+                self.lacks |= {Wait.RESERVED, Wait.QUOTA, Wait.NODES}
+                return Refusal(plan.assignment, Wait.RESERVED, reservation=each)
+        return plan
 
     def again(self, assignment: Assignment) -> Plan | Refusal:
         """Plan in the same flavors, now that other heads have had their turn."""
@@ -172,11 +205,14 @@ class Planner:
             return None
         asks = self.asks(plan.assignment)
         seats = place(asks, {}, self.state.settings.fit)
-        return None if isinstance(seats, Unplaced) else Plan(plan.assignment, asks, seats)
+        if isinstance(seats, Unplaced):
+            return None
+        outcome = self._around_reservations(Plan(plan.assignment, asks, seats))
+        return outcome if isinstance(outcome, Plan) else None
 
     def _preemptor(self, usage: Usage, short: list[Cell]) -> Preemptor:
         spared = self.state.displaced.get(self.spec.uid, ())
-        return Preemptor(self.spec, self.queue, usage, short, self.now, spared)
+        return Preemptor(self.spec, self.queue, usage, short, self.now, spared, self._backfill)
 
     def quota_victims(self, usage: Usage) -> Victims | None:
         """Who would have to go for it to have this quota, whatever the nodes. None if nobody's going would do."""
@@ -233,6 +269,7 @@ class Planner:
         queue, policy = self.queue, self.queue.spec.preemption
         return (
             amount <= queue.quota[cell]
+            or bool(self._backfill)
             or policy.while_borrowing is not Preempt.NEVER
             or (self.state.settings.fair_sharing and policy.reclaim is not Preempt.NEVER)
             or ((cover := queue.cover({cell: amount})) is not None and cover.parent is not None)

@@ -49,6 +49,8 @@ class Preemptor(Struct):
     short: Sequence[Cell]
     now: int
     spared: Container[str]
+    backfill: Collection[Workload] = ()
+    """Those that started in room that is reserved for it."""
     for_nodes: bool = False
     """It lacks nodes as well, so holding a short cell is not the only way to be in its way."""
 
@@ -57,14 +59,17 @@ class Preemptor(Struct):
         return (
             allows(policy.within_queue if victim.queue is self.queue else policy.reclaim, self.spec, victim.spec)
             and (victim.phase is Phase.PROMISED or victim.protected_until() <= self.now)
-            and victim.uid not in self.spared
-            and (self.for_nodes or not victim.usage.keys().isdisjoint(self.short))
+            and self.needs(victim)
             and (
                 not self.queue.pooled
                 or victim.queue is not self.queue
                 or self.queue.line.may_displace(self.spec, victim)
             )
         )
+
+    def needs(self, victim: Workload) -> bool:
+        """Whether it may be in the way, and has not just been evicted for this preemptor once already."""
+        return victim.uid not in self.spared and (self.for_nodes or not victim.usage.keys().isdisjoint(self.short))
 
     @property
     def cells(self) -> Collection[Cell]:

@@ -22,6 +22,7 @@ class Wait(StrEnum):
     """Its LocalQueue or ClusterQueue is stopped."""
     NODES = "WaitingForNodes"
     BEHIND = "BehindOtherWorkloads"
+    RESERVED = "RoomReserved"
     CAP = "CapReached"
     INACTIVE = "Inactive"
     BACKOFF = "Backoff"
@@ -175,6 +176,15 @@ class Behind(Struct, frozen=True, tag=True):
     """That of the workload ahead: the head of a StrictFIFO queue also keeps other queues from borrowing."""
 
 
+class Reserved(Struct, frozen=True, tag=True):
+    """It would fit, but might then delay a gang that has a reservation."""
+
+    uid: str
+    cluster_queue: str
+    until: int | None
+    """It could start if its time limit ended by then. None if that gang waits for jobs that have no limit."""
+
+
 class Cap(StrEnum):
     RUNNING = "max_running"
     RUNNING_PER_USER = "max_running_per_user"
@@ -245,6 +255,7 @@ Reason = (
     | AwaitingMachines
     | AwaitingVictims
     | Behind
+    | Reserved
     | CapReached
     | QueueInactive
     | LocalQueueMissing

@@ -27,6 +27,8 @@ class Outlook(Struct, frozen=True):
     """The first few of those."""
     remedies: tuple[Remedy, ...] = ()
     """Each alone would do."""
+    reserved: bool = False
+    """Room is reserved for it as it comes free."""
 
 
 class ClusterQueueStatus(Struct, frozen=True):

@@ -122,11 +122,26 @@ def _route(state: State, workload: Workload) -> None:
     if queue and queue.line.rebalances:
         state.wakeups.freed(queue, ())
     state.unreported[workload] = None
+    if barred or (queue is not None and queue is not (state.reservation_of(workload) or workload.local).queue):
+        state.cancel_reservation(workload)
     if barred or queue is None:
         state.set_timer(workload, workload.spec.not_before)
     else:
-        state.set_timer(workload, queue.preempts_from(workload.spec))
+        workload.reserve_at = _reserve_at(state, workload, queue)
+        state.set_timer(workload, queue.preempts_from(workload.spec), workload.reserve_at)
         _join(state, workload, queue)
+
+
+def _reserve_at(state: State, workload: Workload, queue: ClusterQueue) -> int | None:
+    """Nothing is smaller than one GPU, so nothing can keep slipping in ahead of a job that asks for no more.
+
+    A pool's policy has its own rules about who may pass whom.
+    """
+    spec, patience = workload.spec, state.settings.reserve_after
+    gpus = sum(pod_set.count * pod_set.requests.get(state.settings.gpu, 0) for pod_set in spec.pod_sets)
+    if patience is None or gpus < 2 or queue.spec.policy:
+        return None
+    return max(workload.waiting_since + patience, queue.preempts_from(spec))
 
 
 def _join(state: State, workload: Workload, queue: ClusterQueue) -> None:
@@ -134,7 +149,14 @@ def _join(state: State, workload: Workload, queue: ClusterQueue) -> None:
     counts = workload.counts()
     pods = msgspec.json.encode((spec.pod_sets, counts, spec.placed, spec.pool), enc_hook=dict, order="deterministic")
     per_user = limits.max_running_per_user is not None or limits.max_gpus_per_user is not None
-    key = (pods, workload.local, spec.priority, spec.user if per_user else None, line.likeness(spec))
+    key = (
+        pods,
+        workload.local,
+        spec.priority,
+        spec.user if per_user else None,
+        line.likeness(spec),
+        workload.time_left(),
+    )
     shape = line.shapes.get(key) or Shape(key, queue, Demand(spec, counts, queue, state.catalog))
     if line.strict and (head := line.first()):
         state.unreported[head.members[0]] = None

@@ -14,6 +14,7 @@ from trainshed.scheduler.hierarchy import Hierarchy
 from trainshed.scheduler.nodes import Node, Nodes, Tenancy, add
 from trainshed.scheduler.queues import ClusterQueue, LocalQueue
 from trainshed.scheduler.quota import PRESENT
+from trainshed.scheduler.reservations import Reservation
 from trainshed.scheduler.specs import PODS, Admission, Cell, Place, Settings, WorkloadSpec
 from trainshed.scheduler.wakeups import Wakeups
 from trainshed.scheduler.workloads import MOVES, Phase, Workload
@@ -35,6 +36,8 @@ class State:
         self.workloads: dict[str, Workload] = {}
         self.promised: dict[Workload, None] = {}
         self.evicting: dict[Workload, None] = {}
+        self.reservations: dict[ClusterQueue, Reservation] = {}
+        """At most one for each queue."""
         self.displaced: dict[str, set[str]] = {}
         """Whom each preemptor has evicted since the last outside change. It spares them, so evictions always end."""
         self.timers: SortedList[tuple[int, str]] = SortedList()
@@ -91,6 +94,17 @@ class State:
             if workload.local.queue:
                 self.changed_queues.add(workload.local.queue)
 
+    def reservation_of(self, workload: Workload) -> Reservation | None:
+        return next((each for each in self.reservations.values() if each.workload is workload), None)
+
+    def cancel_reservation(self, workload: Workload) -> None:
+        """If it has one. Those that it held try again, and the next in its queue gets the chance of one."""
+        if self.reservations and (reservation := self.reservation_of(workload)):
+            del self.reservations[reservation.queue]
+            for shape in [*reservation.held, *reservation.queue.line.shapes.values()]:
+                if shape.members and (shape in reservation.held or shape.members[0].is_overdue(self.now)):
+                    self.wakeups.wake(shape)
+
     def promise(self, workload: Workload, admission: Admission, *, entitled: bool) -> None:
         self._move(workload, Phase.PROMISED, admission)
         workload.entitled = entitled
@@ -127,6 +141,10 @@ class State:
     def release(self, workload: Workload) -> None:
         """Take back all that it holds or is promised. It waits again."""
         self.vacated[workload.queue] = None
+        for reservation in self.reservations.values():
+            # What wakes other shapes knows nothing of the victims that a reservation has.
+            if reservation.backfill and workload not in reservation.backfill and (shape := reservation.workload.shape):
+                self.wakeups.wake(shape)
         self.wakeups.freed(workload.queue, workload.nodes)
         self._move(workload, Phase.WAITING)
         workload.entitled, workload.evicted_for = False, None
@@ -170,6 +188,7 @@ class State:
         assert phase in MOVES[workload.phase], (workload.uid, workload.phase, phase)
         if workload.phase is Phase.WAITING:
             self.leave_line(workload)
+            self.cancel_reservation(workload)
         else:
             self._count(workload, -1)
         workload.phase = phase
@@ -179,6 +198,8 @@ class State:
             self._count(workload, 1)
         if workload.started:
             self.set_pending(workload, False)
+        for reservation in self.reservations.values():
+            (reservation.note_start if phase is Phase.RUNNING else reservation.note_stop)(workload)
 
     def _count(self, workload: Workload, sign: int) -> None:
         """Enter a workload in every total and index of its phase, or with `sign` -1 take it out."""
@@ -216,9 +237,8 @@ class State:
                 index[workload] = None
             else:
                 del index[workload]
-        gpus = sum(amount for cell, amount in usage.items() if cell.resource == self.settings.gpu)
         _tally(queue.jobs_by_user, spec.user, sign)
-        _tally(queue.gpus_by_user, spec.user, sign * gpus)
+        _tally(queue.gpus_by_user, spec.user, sign * workload.gpus)
         self.changed_queues.add(queue)
 
     def _take_up(self, workload: Workload) -> None:
@@ -240,6 +260,7 @@ class State:
                 tenancy.amounts[PODS] += 1
                 tenancy.devices += place.devices
         workload.usage, workload.nodes = usage, tuple(tenancies)
+        workload.gpus = sum(amount for cell, amount in usage.items() if cell.resource == self.settings.gpu)
         for node, tenancy in tenancies.items():
             self.nodes.move_in(node, workload, tenancy)
 

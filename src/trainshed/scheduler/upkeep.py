@@ -18,8 +18,7 @@ def stop_gangs(state: State) -> None:
     for workload in workloads:
         if workload.phase is not Phase.RUNNING:
             continue
-        left = workload.time_left()
-        deadline = None if left is None else workload.admission.at + left
+        deadline = workload.deadline()
         if cause := _cause_to_stop(state, workload, overdue=deadline is not None and deadline <= state.now):
             state.evict(Evict(workload.uid, cause))
         else:

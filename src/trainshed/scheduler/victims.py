@@ -5,17 +5,18 @@ the nodes: it imagines candidates gone until the gang has a place, takes only th
 for quota.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 
 from msgspec import Struct, structs
 
-from trainshed.scheduler import classic, fair
+from trainshed.scheduler import backfill, classic, fair
 from trainshed.scheduler.effects import Choice, Rule
 from trainshed.scheduler.nodes import Overlay
 from trainshed.scheduler.placement import Ask, Seats, Unplaced, Vacancy, place
 from trainshed.scheduler.preemptor import Pass, Preemptor
 from trainshed.scheduler.specs import Settings
+from trainshed.scheduler.thrift import Rearranged, Thrift
 from trainshed.scheduler.workloads import Workload
 
 # A placement looks at every node that a what-if has changed; this many of them take as long as one trial eviction.
@@ -30,6 +31,8 @@ class Victims(Struct):
         """Why each was chosen. Ask before any is evicted."""
         if not self.found_by:
             return {}
+        if isinstance(self.found_by, Rearranged):
+            return dict.fromkeys(self.rules, Choice.LEAST_LOSS)
         legal = filter(self.found_by.rule, self.found_by.candidates())
         first = list(islice(legal, len(self.rules) + 1))
         spared = next((candidate for candidate in first if candidate not in self.rules), None)
@@ -81,17 +84,35 @@ class Search:
         self.steps = settings.search_steps
 
     def for_quota(self, preemptor: Preemptor) -> Victims | None:
-        return self._search(preemptor, (), {})
+        return self._search(self._passes(preemptor), (), {})
 
     def for_nodes(
         self, preemptor: Preemptor, for_quota: Victims, asks: Sequence[Ask], planned: Overlay, may_preempt: bool
     ) -> tuple[Victims, Seats] | None:
         if (seats := self._seats(for_quota, asks, planned)) is not None:
             return for_quota, seats
-        victims = self._search(structs.replace(preemptor, for_nodes=True), asks, planned) if may_preempt else None
+        if not may_preempt:
+            return None
+        victims = self._search(self._passes(structs.replace(preemptor, for_nodes=True)), asks, planned)
         if victims and (seats := self._seats(victims, asks, planned)) is not None:
             return victims, seats
         return None
+
+    def for_least_loss(
+        self, victims: Victims, seats: Seats, asks: Sequence[Ask], planned: Overlay
+    ) -> tuple[Victims, Seats]:
+        """Other victims if they lose less work, and otherwise these."""
+        assert victims.found_by
+        thrift = Thrift(victims.found_by, victims.rules, self.settings.gpu)
+        for each, from_nodes in thrift.orders() if thrift.informed else ():
+            other = self._search([each], asks if from_nodes else (), planned)
+            found = self._seats(other, asks, planned) if other else None
+            if other and found is None and not from_nodes:
+                other = self._search([each], asks, planned)
+                found = self._seats(other, asks, planned) if other else None
+            if other and found is not None and thrift.loss(other.rules) < thrift.loss(victims.rules):
+                victims, seats = other, found
+        return victims, seats
 
     def _seats(self, victims: Victims, asks: Sequence[Ask], planned: Overlay) -> Seats | None:
         if not victims.rules:
@@ -105,11 +126,14 @@ class Search:
     def _passes(self, preemptor: Preemptor) -> Iterator[Pass]:
         preemptor.queue.tree.index_borrowers()
         if self.settings.fair_sharing:
-            return fair.passes(preemptor, self.settings.fair_strategies)
-        return classic.passes(preemptor)
+            yield from fair.passes(preemptor, self.settings.fair_strategies)
+        else:
+            yield from classic.passes(preemptor)
+        if preemptor.backfill:
+            yield from backfill.passes(preemptor)
 
-    def _search(self, preemptor: Preemptor, asks: Sequence[Ask], planned: Overlay) -> Victims | None:
-        for each in self._passes(preemptor):
+    def _search(self, passes: Iterable[Pass], asks: Sequence[Ask], planned: Overlay) -> Victims | None:
+        for each in passes:
             struck: set[Workload] = set()
             while self.steps > 0:
                 with Trial() as trial:

@@ -39,9 +39,11 @@ class Workload:
         "admission",
         "attempts",
         "due",
+        "ends_at",
         "entitled",
         "evicted_for",
         "executed",
+        "gpus",
         "latest",
         "local",
         "nodes",
@@ -50,10 +52,13 @@ class Workload:
         "queue",
         "rank",
         "reported",
+        "reserve_at",
+        "saved_at",
         "shape",
         "spec",
         "uid",
         "usage",
+        "waiting_since",
     )
 
     queue: ClusterQueue
@@ -69,6 +74,8 @@ class Workload:
         self.shape: Shape | None = None
         """Set while it is in line."""
         self.usage: Usage = {}
+        self.gpus = 0
+        """Of that usage."""
         self.nodes: tuple[Node, ...] = ()
         self.entitled = False
         """Gangs were evicted for it, so nothing but a preemption takes its promised room away."""
@@ -80,6 +87,11 @@ class Workload:
         """Whether its LocalQueue counts it as pending."""
         self.due: int | None = None
         self.reported: Wait | None = None
+        self.waiting_since = spec.created
+        self.reserve_at: int | None = None
+        """When it is next considered for a reservation."""
+        self.saved_at: int | None = None
+        self.ends_at: int | None = None
 
     def describe(self, spec: WorkloadSpec, local: LocalQueue) -> None:
         self.spec = spec
@@ -102,6 +114,14 @@ class Workload:
         """Of its execution time, not counting the current admission."""
         limit = self.spec.max_execution_time
         return None if limit is None else limit - self.executed
+
+    def is_overdue(self, now: int) -> bool:
+        return self.reserve_at is not None and self.reserve_at <= now
+
+    def deadline(self) -> int | None:
+        """When the current admission reaches its time limit."""
+        left = self.time_left()
+        return None if left is None else self.admission.at + left
 
     def protected_until(self) -> int:
         return self.admission.at + self.queue.spec.limits.min_run_time

@@ -108,7 +108,7 @@ class Commands:
     async def _list(self, request: web.Request) -> object:
         listing = request.match_info["listing"]
         if listing == "jobs":
-            rows = views.jobs(self._store, request.query.get("namespace", ""), time.time())
+            rows = views.jobs(self._store, request.query.get("namespace", ""), time.time(), self._desk.estimates())
             return [access.shown_job(request[USER], row) for row in rows]
         others = {"queues": views.queues, "pools": pools.listing, "nodes": views.nodes, "runtimes": views.runtimes}
         return others[listing](self._store)

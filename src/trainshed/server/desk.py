@@ -3,6 +3,7 @@
 import copy
 import json
 import time
+from collections.abc import Mapping
 
 from msgspec import Struct
 
@@ -134,6 +135,9 @@ class Desk:
 
     def why(self, job: Json) -> Json:
         return views.why(self._store, job, self._admission.why, time.time())
+
+    def estimates(self) -> Mapping[str, int | None]:
+        return self._admission.estimates()
 
     def cancel(self, user: User, job: Json) -> None:
         self._check_order(user, job)

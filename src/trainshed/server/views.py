@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 
 import msgspec
@@ -63,10 +63,16 @@ def find_job(cluster: Cluster, namespace: str, name: str) -> Json:
     return found[0]
 
 
-def jobs(cluster: Cluster, namespace: str, now: float) -> list[Json]:
+def jobs(cluster: Cluster, namespace: str, now: float, estimates: Mapping[str, int | None] = {}) -> list[Json]:
+    """`estimates` are when the Workloads that wait should start, by uid."""
     found = [job for kind in JOB_KINDS for job in cluster.all(kind, namespace)]
     found.sort(key=lambda job: (job["metadata"]["creationTimestamp"], uid_of(job)))
-    return [job_row(job, workload_of(cluster, job), now) for job in found]
+    rows = []
+    for job in found:
+        workload = workload_of(cluster, job)
+        start = estimates.get(uid_of(workload)) if workload else None
+        rows.append(job_row(job, workload, now) | {"estimated_start": None if start is None else timestamp(start)})
+    return rows
 
 
 def job_row(job: Json, workload: Json | None, now: float) -> Json:
@@ -74,7 +80,8 @@ def job_row(job: Json, workload: Json | None, now: float) -> Json:
     workload = workload or {"spec": {"podSets": []}}
     granted = dig(workload, "status", "admission", "podSetAssignments", default=())
     counts = {entry["name"]: entry["count"] for entry in (*workload["spec"]["podSets"], *granted)}
-    gpus = sum(counts[s["name"]] * _gpus(s["template"]) for s in workload["spec"]["podSets"])
+    roles = [(counts[s["name"]], pods.requests(s["template"]["spec"])) for s in workload["spec"]["podSets"]]
+    gpus, millicores, memory = (sum(n * each.get(r, 0) for n, each in roles) for r in (keys.GPU, "cpu", "memory"))
     return {
         "name": name_of(job),
         "namespace": namespace_of(job),
@@ -85,7 +92,11 @@ def job_row(job: Json, workload: Json | None, now: float) -> Json:
         "priority": dig(workload, "spec", "priorityClassRef", "name", default="normal"),
         "state": record.state,
         "pods": sum(counts.values()),
+        "gpu_pods": sum(n for n, each in roles if each.get(keys.GPU)),
         "gpus": gpus,
+        "cpus": millicores / 1000,
+        "memory": memory,
+        "time_limit_s": workload["spec"].get("maximumExecutionTimeSeconds"),
         "preemptions": record.preemptions,
         "retries": record.retries_spent,
         "outcome": record.result and record.result.outcome,
@@ -170,10 +181,6 @@ def _pod(pod: Json) -> Json:
         "containers": [container["name"] for container in (*spec.get("initContainers", ()), *spec["containers"])],
         "failed_container": next((s["name"] for s in states if dig(s, "state", "terminated", "exitCode")), None),
     }
-
-
-def _gpus(template: Json) -> int:
-    return pods.requests(template["spec"]).get(keys.GPU, 0)
 
 
 def queues(cluster: Cluster) -> list[Json]:

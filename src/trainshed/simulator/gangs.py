@@ -21,7 +21,8 @@ def requests(job: Job) -> dict[str, int]:
 class Gangs:
     def __init__(self, site: Site, scheduler: Scheduler) -> None:
         self._site, self._scheduler = site, scheduler
-        self._sizes = list({tuple(sorted(node.allocatable.items())): node.allocatable for node in site.nodes}.values())
+        sizes = [*(node.allocatable for node in site.nodes), *(fleet.shape for fleet in site.fleets)]
+        self._sizes = list({tuple(sorted(size.items())): size for size in sizes}.values())
         self._models: dict[tuple[str | int, ...], WorkloadSpec | str] = {}
 
     def spec(self, job: Job, uid: str) -> WorkloadSpec | str:
@@ -54,7 +55,7 @@ class Gangs:
         for count in counts:
             if count > MOST_PODS:
                 return f"It needs more than {MOST_PODS:,} nodes."
-            spec = WorkloadSpec("", namespace, "", queue, _split(totals, count), placed=bool(site.nodes))
+            spec = WorkloadSpec("", namespace, "", queue, _split(totals, count), placed=site.has_nodes)
             if (reason := self._scheduler.never_fits(spec)) is None:
                 return spec
             refusals.append(Speaker(spec, site.setup, lambda uid: None, 0).refusal(reason))

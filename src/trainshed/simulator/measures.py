@@ -44,6 +44,8 @@ class Summary(Figures, kw_only=True):
     policy: str
     utilization: float
     """GPU time held by jobs, over all that there was from the first submission to the last end."""
+    capacity_gpu_hours: float
+    """A pool's machines count from their launch."""
     queues: dict[str, Figures]
     never_run: list[NeverRun]
 
@@ -61,6 +63,7 @@ def summary(result: Result) -> Summary:
         **{name: getattr(total, name) for name in total.__struct_fields__},
         policy=result.policy,
         utilization=round(_held(result.stories) / capacity, 6) if capacity else 0.0,
+        capacity_gpu_hours=_hours(capacity),
         queues={queue: figures(by_queue[queue]) for queue in sorted(by_queue)},
         never_run=[NeverRun(reason, len(names), names[:_EXAMPLES]) for reason, names in by_reason.items()],
     )

@@ -9,16 +9,18 @@ from msgspec import Struct
 from trainshed.scheduler import Scheduler, effects, events
 from trainshed.scheduler.specs import WorkloadSpec
 from trainshed.simulator.gangs import Gangs
+from trainshed.simulator.machines import Cloud
 from trainshed.simulator.site import Policy, Site
 from trainshed.simulator.traces import Job
 from trainshed.translate.waits import Speaker
 
 
 class Habits(Struct, frozen=True):
-    """How the jobs behave, which no trace records."""
+    """How jobs and machines behave, which no trace records."""
 
     checkpoint_every: int | None = None
     restart_cost: int = 60
+    boot_time: int = 300
 
 
 class Outcome(StrEnum):
@@ -71,17 +73,19 @@ def replay(
     jobs: Sequence[Job], site: Site, policy: Policy, habits: Habits, progress: Callable[[int], None] = lambda jobs: None
 ) -> Result:
     """`jobs` are in order of submission. `progress` is told how many of them have been submitted."""
-    return _Replay(site, policy, habits).run(jobs, progress)
+    return _Replay(site, policy, habits, jobs[0].submit).run(jobs, progress)
 
 
 class _Replay:
-    def __init__(self, site: Site, policy: Policy, habits: Habits) -> None:
+    def __init__(self, site: Site, policy: Policy, habits: Habits, now: int) -> None:
         self.site, self.policy, self.habits = site, policy, habits
-        self.scheduler = Scheduler(site.settings(policy))
+        self.settings = site.settings(policy)
+        self.scheduler = Scheduler(self.settings)
         for event in site.events(policy):
             self.scheduler.handle(event)
         self.gangs = Gangs(site, self.scheduler)
-        self.now = 0
+        self.cloud = Cloud(site, self.scheduler, habits.boot_time, now)
+        self.now = now
         self.live: dict[str, _Live] = {}
         self.ends: list[Alarm] = []
         self.saves: list[Alarm] = []
@@ -92,6 +96,7 @@ class _Replay:
         while (now := self._next_time(jobs[submitted].submit if submitted < len(jobs) else None)) is not None:
             self.now = now
             self.scheduler.handle(events.TimePassed(now))
+            self.cloud.boot(now)
             while self.ends and self.ends[0][0] == now:
                 if job := self._current(heapq.heappop(self.ends)):
                     self._finish(job)
@@ -100,19 +105,22 @@ class _Replay:
                 self._submit(stories[submitted], f"{submitted:09}")
                 submitted += 1
                 progress(submitted)
+            self._report_saves()
             self._settle()
+            while self.cloud.scale(now):
+                self._settle()
         for job in self.live.values():
             job.story.never = self._why_stranded(job.spec)
-        return Result(self.policy, stories, [(jobs[0].submit, self.site.gpus)])
+        return Result(self.policy, stories, self.cloud.capacity)
 
     def _next_time(self, arrival: int | None) -> int | None:
         while self.ends and not self._current(self.ends[0]):
             heapq.heappop(self.ends)
-        times = [time for time in (arrival, self.ends[0][0] if self.ends else None) if time is not None]
-        if not times:
+        booting = self.cloud.booting
+        coming = arrival, self.ends[0][0] if self.ends else None, booting[0][0] if booting else None
+        if coming == (None, None, None):
             return None
-        due = self.scheduler.next_due()
-        return min(times) if due is None else min(due, *times)
+        return min([time for time in (*coming, self.cloud.due, self.scheduler.next_due()) if time is not None])
 
     def _current(self, alarm: Alarm) -> _Live | None:
         job = self.live.get(alarm[1])
@@ -125,6 +133,18 @@ class _Replay:
         else:
             self.live[uid] = _Live(story, spec)
             self.scheduler.handle(events.WorkloadUpserted(spec))
+
+    def _report_saves(self) -> None:
+        """A report starts no decision, so it need not arrive before the next thing happens."""
+        every = self.habits.checkpoint_every
+        while every and self.saves and self.saves[0][0] <= self.now:
+            time, uid, number = alarm = self.saves[0]
+            if self._current(alarm):
+                last = self.now - (self.now - time) % every
+                self.scheduler.handle(events.ProgressReported(uid, last))
+                heapq.heapreplace(self.saves, (last + every, uid, number))
+            else:
+                heapq.heappop(self.saves)
 
     def _settle(self) -> None:
         """Gangs stop the moment that they are told to."""
@@ -142,6 +162,8 @@ class _Replay:
         number = len(job.story.attempts)
         job.start, job.working_from = self.now, self.now + (self.habits.restart_cost if number else 0)
         heapq.heappush(self.ends, (job.working_from + job.story.job.duration - job.saved, job.spec.uid, number))
+        if self.settings.spare_work and (every := self.habits.checkpoint_every):
+            heapq.heappush(self.saves, (job.working_from + every, job.spec.uid, number))
 
     def _stop(self, job: _Live, cause: effects.Cause) -> None:
         if isinstance(cause, effects.OutOfTime):

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 from enum import StrEnum
-from itertools import chain
 
 from msgspec.structs import replace
 
@@ -13,8 +12,9 @@ from trainshed.api.manifests import Manifest
 from trainshed.api.objects import Json, name_of, namespace_of, with_metadata
 from trainshed.scheduler import events
 from trainshed.scheduler.events import Event
+from trainshed.scheduler.fleets import Fleet
 from trainshed.scheduler.specs import ClusterQueueSpec, CohortSpec, NodeSpec, Settings
-from trainshed.translate import pools
+from trainshed.translate import amounts, fleets, nodes, pools
 from trainshed.translate.settings import settings
 from trainshed.translate.setup import SETUP_KINDS, Setup
 
@@ -43,25 +43,30 @@ class Site:
         """For each name of a LocalQueue, the namespaces that have one."""
         self._configuration = configuration.Configuration()
         self._objects: dict[tuple[Kind, str, str], Json] = {}
-        self._events: list[Event] = []
-        # Pools go first, so that each node is described once, with its pool.
-        for manifest in chain(sorted(manifests, key=_is_no_pool), self._made_for_pools()):
+        self._sources: dict[tuple[Kind, str, str], str] = {}
+        for manifest in manifests:
             try:
                 self._add(manifest)
             except ApiError as error:
                 raise SiteError(f"{manifest.source}: {error}") from error
+        self._pools = pools.readable(self._all(kinds.RESOURCE_POOL))
+        self._add_implied()
+        self._events = list(self._translate())
+        self.fleets = [fleets.fleet(pool, how) for pool in self._pools.values() if (how := fleets.settings_of(pool))]
         self.nodes: list[NodeSpec] = [e.spec for e in self._events if isinstance(e, events.NodeUpserted)]
         self.queues: list[ClusterQueueSpec] = [
             e.spec for e in self._events if isinstance(e, events.ClusterQueueUpserted)
         ]
         if not (self.queues and self.namespaces):
             raise SiteError("the manifests need a ClusterQueue, and a LocalQueue named as each queue of the trace")
-        if not self.nodes:
+        self.has_nodes = bool(self.nodes or self.fleets)
+        if not self.has_nodes:
             self.notes.append("the manifests have no Node, so jobs get quota only, and always find room")
         self.resources = {resource for queue in self.queues for group in queue.groups for resource in group.resources}
 
     def settings(self, policy: Policy) -> Settings:
-        return settings(self._configuration)
+        ours = settings(self._configuration)
+        return ours if policy is Policy.DEFAULT else replace(ours, spare_work=False, reserve_after=None)
 
     def events(self, policy: Policy) -> Iterator[Event]:
         for event in self._events:
@@ -69,10 +74,18 @@ class Site:
                 event = events.ClusterQueueUpserted(replace(event.spec, cohort=None))
             yield event
 
+    def node_of(self, fleet: Fleet, name: str) -> NodeSpec:
+        """The node that one of a pool's machines registers."""
+        obj = {
+            "metadata": {"name": name, "labels": dict(fleet.spec.labels)},
+            "status": {"allocatable": amounts.render(fleet.shape)},
+        }
+        return nodes.node(obj, (), self._pools)
+
     @property
     def gpus(self) -> int:
         """On the nodes, or without any, in all quotas."""
-        if self.nodes:
+        if self.has_nodes:
             return sum(node.allocatable.get(keys.GPU, 0) for node in self.nodes if node.schedulable)
         accounts: list[ClusterQueueSpec | CohortSpec] = [
             *self.queues,
@@ -80,14 +93,6 @@ class Site:
         ]
         quotas = (flavor.resources for account in accounts for group in account.groups for flavor in group.flavors)
         return sum(quota[keys.GPU].nominal for quota in quotas if keys.GPU in quota)
-
-    def _made_for_pools(self) -> Iterator[Manifest]:
-        """What a server would add to the manifests that have been read by now."""
-        known = pools.readable(obj for key, obj in self._objects.items() if key[0] is kinds.RESOURCE_POOL)
-        made = pools.objects(known, [obj for key, obj in self._objects.items() if key[0] is kinds.NODE])
-        made += [pools.local_queue(p, n) for p in known.values() for n in p["spec"].get("namespaces", ["default"])]
-        for document in made:
-            yield Manifest(document, f"pool {name_of(document)}")
 
     def _add(self, manifest: Manifest) -> None:
         document, source = manifest
@@ -107,24 +112,32 @@ class Site:
         key = kind, namespace_of(obj), name_of(obj)
         if key in self._objects:
             raise SiteError(f"{source}: there are two {kind.name}s named {key[2]}; rename or remove one")
-        self._objects[key] = obj
         if kind in _PRIORITY_KINDS:
             self.priorities[key[2]] = obj["value"]
             return
+        self._objects[key] = obj
         if kind is kinds.COHORT:
             references.check_cohort_tree(obj, lambda name: self._objects.get((kinds.COHORT, "", name)))
-        if kind is kinds.LOCAL_QUEUE:
-            self.namespaces.setdefault(key[2], []).append(key[1])
-            if (kinds.NAMESPACE, "", key[1]) not in self._objects:
-                self._events += self.setup.update(kinds.NAMESPACE, "", key[1], _named(key[1]))
-        self._events += self.setup.update(*key, obj)
-        if fault := self.setup.faults.get(key):
-            raise SiteError(f"{source}: {kind.name} {key[2]}: {fault}")
+        self._sources[key] = source
 
+    def _add_implied(self) -> None:
+        """What the server would make: each pool's flavor and queues, and the namespaces that queues are in."""
+        made = pools.objects(self._pools, self._all(kinds.NODE))
+        for pool in self._pools.values():
+            made += [pools.local_queue(pool, namespace) for namespace in pool["spec"].get("namespaces", ["default"])]
+        for obj in made:
+            self._objects.setdefault((documents.kind_of(obj), namespace_of(obj), name_of(obj)), obj)
+        for local in self._all(kinds.LOCAL_QUEUE):
+            namespace = namespace_of(local)
+            self.namespaces.setdefault(name_of(local), []).append(namespace)
+            self._objects.setdefault((kinds.NAMESPACE, "", namespace), {"metadata": {"name": namespace}})
 
-def _is_no_pool(manifest: Manifest) -> bool:
-    return manifest.document.get("kind") != kinds.RESOURCE_POOL.name
+    def _all(self, kind: Kind) -> list[Json]:
+        return [obj for key, obj in self._objects.items() if key[0] is kind]
 
-
-def _named(name: str) -> Json:
-    return {"metadata": {"name": name}}
+    def _translate(self) -> Iterator[Event]:
+        for key, obj in sorted(self._objects.items(), key=lambda item: SETUP_KINDS.index(item[0][0])):
+            # A pool's status may list real machines, but a replay begins with none.
+            yield from (event for event in self.setup.update(*key, obj) if not isinstance(event, events.FleetChanged))
+            if fault := self.setup.faults.get(key):
+                raise SiteError(f"{self._sources.get(key, 'the manifests')}: {key[0].name} {key[2]}: {fault}")

@@ -17,6 +17,7 @@ _CHOICES = {
     Choice.HIGHEST_SHARE: "its queue was borrowing the largest share",
     Choice.LOWEST_PRIORITY: "it had the lowest priority",
     Choice.NEWEST: "it started last among jobs of its priority",
+    Choice.LEAST_LOSS: "stopping it lost the least work since the last checkpoints",
     Choice.TIE: "it lost a tie with a job of the same priority and start time",
 }
 
@@ -70,5 +71,6 @@ def rule(cause: effects.Preempted, victim_queue: str, setup: Setup) -> str:
         Rule.IN_QUEUE: f"it ranks higher in queue {theirs}",
         Rule.RECLAIM: f"queue {theirs} is taking back {what} that queue {victim_queue} borrowed",
         Rule.RECLAIM_WHILE_BORROWING: f"it has a higher priority, and queue {victim_queue} is borrowing {what}",
+        Rule.BACKFILL: f"it has waited longer in queue {theirs}, and the room had been reserved for it",
         Rule.FAIR_SHARING: f"queue {victim_queue} has more than its fair share of {what}, and queue {theirs} less",
     }[cause.rule]

@@ -1,13 +1,13 @@
 """What `trainshed why` and `trainshed run --dry-run` say."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import assert_never
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from trainshed.api import duration, keys
-from trainshed.api.objects import Json
+from trainshed.api.objects import Json, timestamp
 from trainshed.scheduler import effects, reasons
 from trainshed.scheduler.reasons import Wait
 from trainshed.scheduler.reports import Outlook
@@ -15,7 +15,7 @@ from trainshed.scheduler.specs import Admission, Cell, ResourceGroup
 from trainshed.translate import evictions, status, words
 from trainshed.translate.waits import Speaker
 
-_IN_LINE = (Wait.QUOTA, Wait.NODES, Wait.BEHIND, Wait.CAP)
+_IN_LINE = (Wait.QUOTA, Wait.NODES, Wait.BEHIND, Wait.RESERVED, Wait.CAP)
 
 
 class Explanation(Struct, frozen=True):
@@ -30,6 +30,7 @@ class Explanation(Struct, frozen=True):
     """The scheduler's own answer, which names workloads by uid."""
     names: dict[str, str] = {}
     """The job that each of those uids stands for."""
+    estimated_start: str | None = None
 
 
 def plain(*lines: str) -> Explanation:
@@ -55,6 +56,23 @@ def waiting(outlook: Outlook, speaker: Speaker, priorities: Mapping[str, int], *
     return Explanation(lines[0], lines, outlook.admission is not None, victims, outlook, speaker.names)
 
 
+def with_estimate(
+    told: Explanation, speaker: Speaker, estimates: Callable[[], Mapping[str, int | None]]
+) -> Explanation:
+    """`estimates` is costly, and is called only for a workload that waits for others to end."""
+    if told.outlook is None or told.outlook.wait not in _IN_LINE:
+        return told
+    known, uid = estimates(), speaker.spec.uid
+    start = known.get(uid)
+    if start is not None:
+        line = f"Estimated start: in {duration.render(start - speaker.now)}, by time limits and reported progress."
+    elif uid in known:
+        line = "No estimated start: it waits for jobs that have no time limit and report no progress."
+    else:
+        line = "No estimated start: there are too many jobs to work one out."
+    return structs.replace(told, lines=[*told.lines, line], estimated_start=None if start is None else timestamp(start))
+
+
 def _wait(outlook: Outlook, speaker: Speaker, priorities: Mapping[str, int]) -> Iterator[str]:
     reason = outlook.reason
     assert reason is not None
@@ -64,6 +82,8 @@ def _wait(outlook: Outlook, speaker: Speaker, priorities: Mapping[str, int]) -> 
     named_already = isinstance(reason, reasons.Behind) and outlook.ahead == (reason.uid,)
     if outlook.position and outlook.wait in _IN_LINE and not named_already:
         yield f"Ahead of it in the queue: {speaker.jobs(outlook.ahead, outlook.position)}."
+    if outlook.reserved:
+        yield "It has a reservation: room is kept for it as it comes free."
     remedies = [line for remedy in outlook.remedies for line in _remedy(remedy, speaker, priorities)]
     yield from [*remedies, *_move_guarantee(reason, speaker)] or filter(None, [account.fix or _patience(outlook)])
 

@@ -15,6 +15,7 @@ from trainshed.translate.setup import Setup
 _KUEUE_REASONS = {
     Wait.NODES: "TopologyPlacementFailed",
     Wait.BEHIND: "WaitingForQuota",
+    Wait.RESERVED: "WaitingForQuota",
     Wait.CAP: "WaitingForQuota",
     Wait.INACTIVE: "Suspended",
     Wait.BACKOFF: "PendingEvaluation",
@@ -93,6 +94,8 @@ class Speaker:
                 return Account("Waiting for preempted jobs to stop. Their room is held for it.", (held,))
             case reasons.Behind(uid, queue):
                 return self._behind(uid, queue)
+            case reasons.Reserved():
+                return self._reserved(reason)
             case reasons.LocalQueueMissing(namespace, name):
                 if fault := self.setup.faults.get((kinds.LOCAL_QUEUE, namespace, name)):
                     return Account(f"LocalQueue {name} cannot be read: {fault}.", fix="Correct the LocalQueue.")
@@ -309,6 +312,12 @@ class Speaker:
             return Account(f"Waiting its turn in queue {queue}.", (f"{self.name(uid)} has to start first.",))
         detail = f"{self.name(uid)}, first in queue {queue}, is waiting for the quota that it would borrow."
         return Account(f"Waiting behind a job of queue {queue}.", (detail,))
+
+    def _reserved(self, reason: reasons.Reserved) -> Account:
+        details = [f"The room is reserved for {self.name(reason.uid)} of queue {reason.cluster_queue}."]
+        if reason.until is not None and (gap := reason.until - self.now) >= 60:
+            details.append(f"With a time limit under {duration.render(gap // 60 * 60)} it could run before that job.")
+        return Account("Waiting behind a job that has waited longer, and has a reservation.", tuple(details))
 
     def _queue_inactive(self, reason: reasons.QueueInactive) -> Account:
         if not reason.local and (fault := self.setup.faults.get((kinds.CLUSTER_QUEUE, "", reason.queue))):

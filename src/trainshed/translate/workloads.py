@@ -22,7 +22,9 @@ from trainshed.api.objects import (
     with_metadata,
 )
 from trainshed.api.placement import Place, Placement, placement_of
+from trainshed.api.record import record_of
 from trainshed.scheduler import specs
+from trainshed.scheduler.events import ProgressReported
 from trainshed.scheduler.specs import Admission, PodSet, WorkloadSpec
 from trainshed.translate import amounts, constraints, status
 
@@ -91,6 +93,23 @@ def _share(annotations: Mapping[str, str]) -> specs.ShareSpec:
     if share.weight <= 0:
         raise ValueError(f"{keys.WEIGHT} must be above 0")
     return share
+
+
+def progress(workload: Json) -> ProgressReported | None:
+    """What its job has reported of the attempt that is under way, if anything."""
+    record = record_of(workload)
+    attempt, report = record.current, record.progress or {}
+    if attempt is None:
+        return None
+    ends_at = None
+    if report and (reported := seconds_of(report["lastUpdatedTime"])) >= int(attempt.started):
+        if (left := report.get("estimatedRemainingSeconds")) is not None:
+            ends_at = round(reported + left)
+        elif attempt.number == 0 and (percent := report.get("progressPercentage")):
+            # A later attempt begins with the progress of its checkpoint, so its pace is unknown.
+            ends_at = round(attempt.started + (reported - attempt.started) * 100 / percent)
+    saved_at = None if attempt.checkpoint_at is None else int(attempt.checkpoint_at)
+    return None if saved_at is None and ends_at is None else ProgressReported(uid_of(workload), saved_at, ends_at)
 
 
 def unstored_spec(workload: Json, now: float) -> WorkloadSpec:

@@ -18,7 +18,7 @@ from trainshed.api import keys, kinds, submission
 from trainshed.api.configuration import Configuration
 from trainshed.api.errors import ApiError, Forbidden, NotFound, Unavailable
 from trainshed.api.kinds import BY_NAME, JOB_KINDS, POD, WORKLOAD, Kind
-from trainshed.api.objects import Json, labels_of, name_of
+from trainshed.api.objects import Json, labels_of, name_of, true_condition
 from trainshed.cli.client import Disconnected, Refusal
 from trainshed.cli.kubernetes import writes
 from trainshed.cli.kubernetes.policy import REFERENCES, RUNTIMES, ClusterPolicy, may_not_list
@@ -38,7 +38,7 @@ from trainshed.server.dashboard import passes
 from trainshed.server.desk import Batch, Desk, Move, Refused, placed
 from trainshed.server.identity import User
 from trainshed.server.registry import Registry
-from trainshed.translate import explanation
+from trainshed.translate import explanation, status
 
 T = TypeVar("T")
 
@@ -88,7 +88,14 @@ class KubernetesClient:
         for job in seen.all(kinds.BATCH_JOB):
             if keys.QUEUE_NAME not in labels_of(job):
                 seen.remove(kinds.BATCH_JOB, job)
-        return views.jobs(seen, "", time.time())
+        return views.jobs(seen, "", time.time(), self._estimates(seen))
+
+    def _estimates(self, listed: Rehearsal) -> Mapping[str, int | None]:
+        """They take the whole cluster to work out, so it is read only if a job waits."""
+        if all(status.admission_of(w) or true_condition(w, status.FINISHED) for w in listed.all(WORKLOAD)):
+            return {}
+        seen = self._wait(self._session.read(_SCHEDULER_READS))
+        return {} if _lacking(seen) else _desk(seen).estimates()
 
     def listing(self, what: str) -> list[Json]:
         view, needed = _LISTINGS[what]

@@ -1,0 +1,94 @@
+"""When waiting workloads should start: a copy of the scheduler, run forward through the ends that are known."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Iterator
+from operator import attrgetter
+from typing import TYPE_CHECKING
+
+from msgspec import structs
+
+from trainshed.scheduler import effects, events
+from trainshed.scheduler.events import Event
+from trainshed.scheduler.state import State
+from trainshed.scheduler.workloads import Phase, Workload
+
+if TYPE_CHECKING:
+    from trainshed.scheduler.core import Scheduler
+
+Estimates = dict[str, int | None]
+"""By uid. None if it waits for jobs whose ends are unknown. One that is left out was too costly to work out."""
+
+MOST_WAITING = 300
+MOST_PLACED = 3000
+"""Nodes, queues and running workloads together."""
+_STEPS = 2000
+
+
+def estimate(state: State, blank: Scheduler) -> Estimates:
+    """It supposes that nothing more is submitted, and that a job with no limit and no report never ends."""
+    started = [workload for workload in state.workloads.values() if workload.started]
+    waiting = [workload for workload in state.workloads.values() if workload.pending]
+    ends = [(end, workload.uid, 0) for workload in started if (end := _end(workload, state.now)) is not None]
+    if not (ends and waiting):
+        return dict.fromkeys(workload.uid for workload in waiting)
+    if len(started) + len(state.nodes.by_name) + len(state.hierarchy.queues) > MOST_PLACED:
+        return {}
+    waiting = heapq.nsmallest(MOST_WAITING, waiting, key=attrgetter("rank"))
+    for event in _copy(state, started, waiting):
+        blank.handle(event)
+    starts = _run_forward(state, blank, sorted(ends))
+    return {workload.uid: starts.get(workload.uid) for workload in waiting}
+
+
+def _end(workload: Workload, now: int) -> int | None:
+    if workload.phase is Phase.EVICTING:
+        return now
+    reported = workload.ends_at if workload.ends_at is not None and workload.ends_at >= now else None
+    return min((end for end in (reported, workload.deadline()) if end is not None), default=None)
+
+
+def _run_forward(state: State, scheduler: Scheduler, ends: list[tuple[int, str, int]]) -> dict[str, int]:
+    """`ends` is a heap of the time, the uid, and how often the workload had been evicted when that was its end."""
+    now = state.now
+    starts: dict[str, int] = {}
+    evictions: dict[str, int] = {}
+    for _ in range(_STEPS):
+        while ends and ends[0][0] <= now:
+            _, uid, count = heapq.heappop(ends)
+            if count == evictions.get(uid, 0):
+                stopping = not count and state.workloads[uid].phase is Phase.EVICTING
+                evictions[uid] = count + 1
+                scheduler.handle(events.GangStopped(uid) if stopping else events.WorkloadFinished(uid))
+        for effect in scheduler.schedule():
+            if isinstance(effect, effects.Admit):
+                starts.setdefault(effect.uid, now)
+                if (left := state.workloads[effect.uid].time_left()) is not None:
+                    heapq.heappush(ends, (now + left, effect.uid, evictions.get(effect.uid, 0)))
+            elif isinstance(effect, effects.Evict):
+                evictions[effect.uid] = evictions.get(effect.uid, 0) + 1
+                scheduler.handle(events.GangStopped(effect.uid))
+        if not scheduler.busy:
+            if not ends:
+                break
+            now = min(ends[0][0], scheduler.next_due() or ends[0][0])
+            scheduler.handle(events.TimePassed(now))
+    return starts
+
+
+def _copy(state: State, started: list[Workload], waiting: list[Workload]) -> Iterator[Event]:
+    hierarchy = state.hierarchy
+    yield events.TimePassed(state.now)
+    yield from map(events.TopologyUpserted, state.catalog.topologies.values())
+    yield from map(events.FlavorUpserted, state.catalog.flavors.values())
+    yield from map(events.CohortUpserted, hierarchy.cohort_specs.values())
+    yield from (events.ClusterQueueUpserted(queue.spec) for queue in hierarchy.queues.values() if queue.exists)
+    yield from (events.LocalQueueUpserted(local.spec) for local in hierarchy.locals.values() if local.queue)
+    yield from (events.NamespaceUpserted(*item) for item in hierarchy.namespaces.items())
+    yield from (events.NodeUpserted(node.spec) for node in state.nodes.by_name.values() if node.exists)
+    for workload in (*started, *waiting):
+        spec = structs.replace(workload.spec, past_execution_time=workload.executed)
+        admission = workload.admission if workload.started else None
+        yield events.WorkloadUpserted(spec, admission, workload.phase is Phase.EVICTING, workload.evicted_for)
+        yield events.ProgressReported(workload.uid, workload.saved_at)

@@ -1,0 +1,173 @@
+"""Gangs that have waited long, and the jobs that may start ahead of them."""
+
+import pytest
+
+from tests.scheduler.builders import PEACEFUL, Cluster, pods
+from trainshed.scheduler import specs
+from trainshed.scheduler.effects import Rule
+from trainshed.scheduler.reasons import Reserved
+
+PATIENCE = specs.Settings().reserve_after
+
+
+def box(**settings):
+    """One team on an 8-GPU machine."""
+    cluster = Cluster(**settings)
+    cluster.nodes(8)
+    cluster.queue("team", 8)
+    return cluster
+
+
+def two_teams(**fields):
+    """A gang of `large` must borrow, and waits for `first`, which borrows too."""
+    cluster = Cluster()
+    cluster.nodes(8, 8)
+    cluster.cohort("root", 12)
+    cluster.queue("large", 2)
+    cluster.queue("small", 2, **fields)
+    cluster.submit("first", "small", pods(5, 2))
+    cluster.submit("gang", "large", 8)
+    cluster.wait(PATIENCE)
+    return cluster
+
+
+@pytest.mark.parametrize("crowd", [0, 64])
+@pytest.mark.parametrize("patience", [PATIENCE, None])
+def test_s5_a_large_gang_starts_within_its_patience_and_the_longest_job(patience, crowd):
+    cluster, length = box(reserve_after=patience, crowd=crowd), 400
+    submitted = None
+    for step in range(40):
+        cluster.wait(99)
+        admissions = cluster.world.admissions
+        cluster.finish(*[name for name in admissions if name != "gang" and admissions[name].at + length <= cluster.now])
+        cluster.submit(f"small{step:02}", "team", 1)
+        if step == 3:
+            cluster.submit("gang", "team", 8)
+            submitted = cluster.now
+
+    assert not cluster.evictions
+    if patience is None:
+        assert "gang" not in cluster.started
+    else:
+        assert cluster.world.admissions["gang"].at <= submitted + patience + length + 100
+
+
+@pytest.mark.parametrize("restart", [False, True])
+def test_s5_only_a_job_that_ends_in_time_jumps_ahead(restart):
+    cluster = box()
+    cluster.submit("first", "team", 4, max_execution_time=3600)
+    ends = cluster.now + 3600
+    cluster.submit("gang", "team", 8)
+    cluster.wait(PATIENCE)
+    if restart:
+        cluster.restart()
+
+    cluster.submit("endless", "team", 1)
+    cluster.submit("long", "team", 1, max_execution_time=3600)
+    cluster.submit("short", "team", 1, max_execution_time=600)
+    cluster.submit("no-gpus", "team", pods(0, cpus=1))
+    cluster.submit("urgent", "team", 1, priority=1)
+
+    assert cluster.running == {"first", "short", "no-gpus", "urgent"}
+    assert cluster.reason("endless") == Reserved("gang", "team", ends)
+    assert cluster.scheduler.why("gang").reserved
+
+
+def test_held_jobs_start_when_the_gang_is_cancelled():
+    cluster = box()
+    cluster.submit("first", "team", 4)
+    cluster.submit("gang", "team", 8)
+    cluster.wait(PATIENCE)
+    cluster.submit("small", "team", 1)
+
+    cluster.finish("gang")
+
+    assert cluster.running == {"first", "small"}
+
+
+def test_only_the_reserved_node_is_kept_clear():
+    cluster = Cluster()
+    cluster.nodes(8, 8)
+    cluster.queue("team", 100)
+    cluster.submit("a", "team", 6)
+    cluster.submit("b", "team", 4)
+    cluster.submit("gang", "team", 8)
+    cluster.wait(PATIENCE)
+
+    cluster.submit("fits-beside-a", "team", 2)
+    cluster.submit("held", "team", 2)
+
+    assert cluster.places("fits-beside-a") == cluster.places("a")
+    assert isinstance(cluster.reason("held"), Reserved)
+
+
+@pytest.mark.parametrize("restart", [False, True])
+def test_a_borrower_backfills_and_gives_way_once_that_is_all_it_takes(restart):
+    cluster = two_teams()
+    for name in ("x", "y"):
+        cluster.submit(name, "small", pods(1, 3))
+    cluster.submit("z", "small", pods(2, 2))
+    assert cluster.running == {"first", "x", "y"} and not cluster.evictions
+    cluster.finish("z")
+    if restart:
+        cluster.restart()
+
+    cluster.finish("first")
+    cluster.stop(*cluster.evicting)
+
+    assert [eviction.cause.rule for eviction in cluster.evictions] == [Rule.BACKFILL]
+    assert "gang" in cluster.running
+
+
+def test_a_job_with_a_minimum_run_time_does_not_backfill():
+    cluster = two_teams(limits=specs.Limits(min_run_time=3600))
+
+    cluster.submit("small", "small", 1)
+
+    assert isinstance(cluster.reason("small"), Reserved)
+
+
+def test_jobs_that_could_never_be_preempted_are_held_instead():
+    cluster = Cluster()
+    cluster.nodes(8)
+    cluster.queue("a", 4, preemption=PEACEFUL)
+    cluster.queue("b", 4, preemption=PEACEFUL)
+    cluster.submit("first", "a", 1)
+    cluster.submit("gang", "a", 8)
+    cluster.wait(PATIENCE)
+
+    cluster.submit("small", "b", 5)
+    cluster.finish("first")
+
+    assert cluster.running == {"gang"} and not cluster.evictions
+
+
+def test_a_borrowing_gang_keeps_nobody_from_their_guarantee():
+    cluster = Cluster()
+    cluster.nodes(8)
+    cluster.queue("a", 4)
+    cluster.queue("b", 4)
+    cluster.submit("first", "a", 2)
+    cluster.submit("gang", "a", 8)
+    cluster.wait(PATIENCE)
+
+    cluster.submit("owner", "b", 2)
+    cluster.finish("first")
+
+    assert cluster.running == {"owner"} and not cluster.evictions
+
+
+def test_starts_are_estimated_from_limits_and_progress_in_the_order_of_the_line():
+    cluster = box()
+    cluster.submit("limited", "team", 4, max_execution_time=1000)
+    limit = cluster.now + 1000
+    cluster.submit("reporting", "team", 4)
+    cluster.submit("second", "team", 8, max_execution_time=500)
+    cluster.submit("third", "team", 8)
+    cluster.submit("fourth", "team", 8)
+    assert cluster.scheduler.estimates() == {"second": None, "third": None, "fourth": None}
+
+    cluster.report("reporting", left=300)
+
+    assert cluster.scheduler.estimates() == {"second": limit, "third": limit + 500, "fourth": None}
+    assert cluster.running == {"limited", "reporting"}
