@@ -225,6 +225,17 @@ def test_m4_a_queue_is_for_the_users_and_groups_that_it_names(box):
     box.root.until("mover", "Held", queue="vision", owner="bob")
 
 
+def test_m4_a_pool_is_for_those_that_it_names(box):
+    pool = document("ResourcePool", "reserved", "trainshed.dev/v1alpha1", spec={"gpus": [7]})
+    box.api("olga").create(marked(pool, "annotations", **{keys.USERS: "ada"}))
+
+    for label in (keys.POOL, keys.QUEUE_NAME):
+        assert "pool reserved is for ada" in forbidden(
+            box.api("bob").attempt(idle("gate-crasher", {label: "reserved"}))
+        )
+    box.api("ada").create(idle("invited", {keys.POOL: "reserved"}))
+
+
 def test_m4_a_priority_above_normal_has_to_be_given(box):
     bob, olga, high = box.api("bob"), box.api("olga"), {keys.PRIORITY_CLASS: "high"}
     olga.create(document("PriorityClass", "urgent", "scheduling.k8s.io/v1", value=5000))

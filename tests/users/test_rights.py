@@ -25,7 +25,7 @@ def with_host_path(name, script, path, kind="", **mounting):
 
 
 def test_m2_a_job_runs_as_its_submitter_with_nothing_of_the_servers(box):
-    script = "id -u; id -G; echo $HOME; pwd; grep CapEff /proc/self/status; ls /proc/$$/fd | xargs; env"
+    script = "id -u > /dev/stdout; id -G; echo $HOME; pwd; grep CapEff /proc/self/status; ls /proc/$$/fd | xargs; env"
 
     uid, groups, home, folder, capabilities, descriptors, *variables = box.ada(
         "run", "--", "sh", "-c", script

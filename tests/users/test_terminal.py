@@ -75,6 +75,16 @@ def test_a_job_ends_with_its_client_even_if_it_ignores_the_hang_up(box):
     assert "TerminalClosed" in box.root.until("orphan", "Failed")["message"]
 
 
+def test_whoever_is_at_the_terminal_is_warned_of_a_stop(box):
+    with at_terminal(box.ada, "--name", "warned", "--grace", "10m", "--", "bash", "--norc") as terminal:
+        terminal.expect("ready> ")
+        box.api("olga").http.post("/trainshed/v1/namespaces/default/jobs/warned/hold").raise_for_status()
+        terminal.expect("will be killed in 600s")
+        terminal.type("exit 1\r", "warned is on hold")
+        box.api("olga").http.post("/trainshed/v1/namespaces/default/jobs/warned/release").raise_for_status()
+        terminal.expect("ready> ")
+
+
 def test_a_waiting_job_is_cancelled_when_its_terminal_closes(box):
     olga = box.api("olga")
     olga.http.post("/trainshed/v1/queues/paused/create", json={"gpus": 0}).raise_for_status()

@@ -65,7 +65,8 @@ def _join(client: EmbeddedClient, name: str, pod: str) -> None:
             socket.send_fds(supervisor, [b"!"], [theirs])
         os.close(theirs)
         stack.enter_context(_raw())
-        _relay(ours, supervisor)
+        with suppress(ConnectionError):
+            _relay(ours, supervisor)
 
 
 @contextmanager
@@ -104,13 +105,17 @@ def _relay(terminal: int, supervisor: socket.socket) -> None:
             try:
                 shown = os.read(terminal, 1 << 16)
             except OSError:  # No process has it open any more.
-                select.select([supervisor], [], [])
+                while supervisor.recv(64):
+                    pass
                 return
             with _while_connected():
                 while shown:
                     shown = shown[os.write(STDOUT, shown) :]
         elif supervisor.fileno() in readable:
-            return
+            if not (grace := supervisor.recv(64)):
+                return
+            with _while_connected():
+                os.write(STDOUT, b"\r\ntrainshed: this job is being stopped, and will be killed in %bs\r\n" % grace)
         if STDIN in readable:
             with _while_connected():
                 if not (typed := os.read(STDIN, 1 << 16)):

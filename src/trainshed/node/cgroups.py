@@ -29,6 +29,7 @@ class Cgroup(NamedTuple):
     def create(self) -> None:
         for folder, files in self.settings.items():
             folder.mkdir(exist_ok=True)
+            folder.chmod(0o755)  # Libraries size their pools by what they read here.
             for name, value in files.items():
                 # Kernels may be built without swap accounting, and version 1 refuses a quota above the parent's.
                 with suppress(*(OSError,) if "sw" in name or "quota" in name else ()):

@@ -60,6 +60,7 @@ class Supervisor:
         self._deadline = time.monotonic() + (plan.deadline or math.inf)
         self._kill_at = self._terminal_by = math.inf
         self._terminal: int | None = None
+        self._typist: socket.socket | None = None
         self._warned: set[str] = set()
         self._changed = False
 
@@ -168,9 +169,11 @@ class Supervisor:
 
     def _on_terminal(self, caller: socket.socket) -> None:
         """The caller sends its terminal, and then stays connected for as long as it is there."""
-        _, descriptors, _, _ = socket.recv_fds(caller, 1, 1)
+        descriptors: list[int] = []
+        with suppress(ConnectionError):
+            descriptors = socket.recv_fds(caller, 1, 1)[1]
         if descriptors and self._terminal_by < math.inf:
-            self._terminal, self._terminal_by = descriptors[0], math.inf
+            self._terminal, self._terminal_by, self._typist = descriptors[0], math.inf, caller
             return
         self._selector.unregister(caller)
         caller.close()
@@ -204,6 +207,8 @@ class Supervisor:
             return Streams(terminal, terminal, terminal)
         readable, writable = os.pipe()
         os.set_blocking(readable, False)
+        if account := self._plan.account:  # Or the job could not open /dev/stdout.
+            os.fchown(writable, account.uid, account.gid)
         self._outputs[readable] = LogWriter(log_folder(self._plan.folder, container.name))
         self._watch(readable, partial(self._on_output, readable))
         return Streams(stdout=writable, stderr=writable)
@@ -300,6 +305,9 @@ class Supervisor:
         self._reap()
         if not self._ending:
             self._report.reason, self._report.message, self._changed = reason, message, True
+            if self._typist:  # A shell ignores SIGTERM, so nothing else would warn whoever is at it.
+                with suppress(OSError):
+                    self._typist.send(b"%d" % grace)
         self._deadline = self._terminal_by = math.inf
         self._kill_at = min(self._kill_at, time.monotonic() + grace)
 

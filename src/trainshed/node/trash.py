@@ -1,11 +1,14 @@
 """Removes the folders that jobs have written in."""
 
 import asyncio
+import logging
 import subprocess
 from pathlib import Path
 from typing import NoReturn
 
 from trainshed.cluster.store import Store
+
+log = logging.getLogger(__name__)
 
 AT_ONCE = 500
 
@@ -24,12 +27,16 @@ class Trash:
             folders = [await self._folders.get()]
             folders += [self._folders.get_nowait() for _ in range(min(self._folders.qsize(), AT_ONCE))]
             await self._store.durable()
-            await remove(*folders)
+            if complaint := await remove(*folders):
+                log.warning("a job's folder was not wholly removed: %s", complaint)
 
 
 async def remove(*folders: Path) -> str:
     """Returns any complaint. `rm` follows no link, and unlike `shutil.rmtree` copes with any depth."""
-    process = await asyncio.create_subprocess_exec(
-        "/bin/rm", "-rf", "--", *folders, stdin=subprocess.DEVNULL, stderr=subprocess.PIPE
-    )
+    try:
+        process = await asyncio.create_subprocess_exec(
+            "/bin/rm", "-rf", "--", *folders, stdin=subprocess.DEVNULL, stderr=subprocess.PIPE
+        )
+    except OSError as error:
+        return f"cannot run rm: {error}"
     return (await process.communicate())[1].decode(errors="replace").partition("\n")[0]
