@@ -55,6 +55,7 @@ def test_rows_need_not_be_sorted(desk):
         (CLEAN + "today,10,1,a\n", "line 4: 'today' is not a number"),
         ("submit_time,duration,gpus,queue\n1/2/2026,1,1,a\n1/3/2026,1,1,a\n", "line 3: '1/3/2026' may have the day"),
         ("submit_time;duration;gpus;queue\n0;1.234;1;a\n", "line 2: duration: '1.234' may have thousands"),
+        ("submit_time,duration,gpus,queue\n46035.4,1,1,a\n", "line 2: '46035.4' looks like a spreadsheet's number"),
         ("submit_time,duration,queue\n0,1,a\n", "has no column for gpus"),
         ("submit_time,duration,gpus,queue\n", "no job"),
         (gzip.compress(CLEAN.encode())[:-9], "damaged gzip"),

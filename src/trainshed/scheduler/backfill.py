@@ -1,9 +1,12 @@
 """Evicting the workloads that started ahead of a reservation."""
 
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 
 from trainshed.scheduler.classic import ClassicPass
 from trainshed.scheduler.effects import Rule
+from trainshed.scheduler.nodes import Node, Overlay
+from trainshed.scheduler.placement import Ask
 from trainshed.scheduler.preemptor import Pass, Preemptor
 from trainshed.scheduler.specs import Cell
 from trainshed.scheduler.workloads import Workload
@@ -25,9 +28,27 @@ def passes(preemptor: Preemptor) -> Iterator[Pass]:
 
 class BackfillPass(ClassicPass):
     def candidates(self) -> Iterator[Workload]:
-        backfill = dict.fromkeys(sorted(filter(self.preemptor.needs, self.preemptor.backfill), key=self._turn))
+        preemptor = self.preemptor
+        borrowing = (v for v in preemptor.backfill if v.queue is self.queue or v.queue in self.queue.tree.shares)
+        backfill = dict.fromkeys(sorted(filter(preemptor.needs, borrowing), key=self._turn))
         yield from backfill
         yield from (victim for victim in super().candidates() if victim not in backfill)
+
+    def could_clear(self, asks: Sequence[Ask], planned: Overlay) -> bool:
+        """A quick bound, by GPUs alone. A reservation asks whenever any job ends, and mostly in vain."""
+        if next(super().candidates(), None):
+            return True
+        freed: Counter[Node] = Counter()
+        for victim in self.preemptor.backfill:
+            for node in victim.nodes:
+                freed[node] += node.tenants[victim].amounts.get(node.gpu, 0)
+        for ask in asks:
+            if each := dict(ask.request).get(ask.selection.gpu):
+                pods = sum(n for node, n in ask.selection.with_room(ask.request, planned) if node not in freed)
+                pods += sum(max(0, node.planned.get(node.gpu, 0) + gpus) // each for node, gpus in freed.items())
+                if pods < ask.count:
+                    return False
+        return True
 
     def _turn(self, victim: Workload) -> tuple[bool, tuple[int, int, str]]:
         return not self.may_borrow and victim.queue is not self.queue, victim.victim_rank()

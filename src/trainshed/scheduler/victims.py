@@ -134,6 +134,8 @@ class Search:
 
     def _search(self, passes: Iterable[Pass], asks: Sequence[Ask], planned: Overlay) -> Victims | None:
         for each in passes:
+            if asks and isinstance(each, backfill.BackfillPass) and not each.could_clear(asks, planned):
+                continue
             struck: set[Workload] = set()
             while self.steps > 0:
                 with Trial() as trial:

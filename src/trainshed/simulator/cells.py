@@ -17,6 +17,8 @@ _DAYS = (
 )
 _HOURS = (" %H:%M:%S", " %H:%M", " %I:%M:%S %p", " %I:%M %p", "")
 _DATE_FORMATS = tuple(map("".join, product(_DAYS, _HOURS)))
+_SERIAL_DAYS = range(36526, 73051)
+"""The years 2000 to 2099, as spreadsheets count days."""
 
 
 class CellError(ValueError):
@@ -62,7 +64,11 @@ def times(texts: Mapping[int, str], separator: str, per_second: int = 1) -> list
     """A whole column, by line, because one date can be ambiguous where a column is not. Dates count from the first."""
     first = next(iter(texts.values()))
     if not re.search(r"\d[-/:]\w|[A-Za-z]{3}|^\d\d?\.\d\d?\.\d\d(\d\d)?(\s|$)", first):
-        return [round(value) for value in _each(texts, lambda text: _offset(text, separator) / per_second)]
+        offsets = _each(texts, lambda text: _offset(text, separator) / per_second)
+        if all(int(value) in _SERIAL_DAYS for value in offsets) and not all(map(float.is_integer, offsets)):
+            fix = "format the column as dates, or write whole seconds"
+            raise CellError(next(iter(texts)), f"{first!r} looks like a spreadsheet's number for a date; {fix}")
+        return list(map(round, offsets))
     stamps = _each(texts, _iso) if re.match(r"\d{4}-\d\d-\d\d", first) else _local_dates(texts)
     origin = min(stamps)
     return [round(stamp - origin) for stamp in stamps]

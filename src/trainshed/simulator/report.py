@@ -18,7 +18,7 @@ _STEPS = 240
 _WAIT_TICKS = {0: "0", 60: "1m", 600: "10m", 3600: "1h", 6 * 3600: "6h", 86400: "1d", 604800: "7d", 30 * 86400: "30d"}
 _STYLE = """
 :root { color-scheme: light dark; font: 15px/1.45 system-ui, sans-serif }
-body { max-width: 74rem; margin: 2rem auto; padding: 0 1rem; overflow-wrap: anywhere }
+body { max-width: 74rem; margin: 2rem auto; padding: 0 1rem; overflow-wrap: break-word }
 h1 { font-size: 1.5rem; margin-bottom: 0 } h2 { font-size: 1.15rem; margin-top: 2rem }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { padding: .25rem .8rem; text-align: right; border-bottom: 1px solid #8884 }
