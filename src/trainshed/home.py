@@ -4,6 +4,8 @@ import fcntl
 import os
 import stat
 
+from trainshed.files import StrPath
+
 SYSTEM_HOME = "/var/lib/trainshed"
 
 _SYSTEM_MARK = "system"
@@ -17,6 +19,10 @@ class HomeError(Exception):
 
 class AlreadyServing(HomeError):
     pass
+
+
+def unwritable(home: StrPath, cause: object) -> str:
+    return f"{home} cannot be written ({cause}); make room on its disk. Stored jobs are safe, and running ones go on"
 
 
 def locate(*, system: bool = False) -> str:

@@ -7,7 +7,7 @@ import sys
 import time
 from collections.abc import Iterator
 from http.client import HTTPConnection, HTTPException, HTTPResponse
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 from urllib.parse import quote, urlencode
 
 import click
@@ -16,6 +16,9 @@ from trainshed import home
 from trainshed.cli import options
 from trainshed.files import socket_address
 
+if TYPE_CHECKING:
+    from subprocess import Popen
+
 Json = dict[str, Any]
 
 ROOT = "/trainshed/v1"
@@ -23,6 +26,8 @@ START_TIMEOUT = 120.0
 RETRY_INTERVAL = 0.02
 ALREADY_SERVING = 75
 """The exit code of a server that finds another there."""
+NO_ROOM = os.EX_IOERR
+"""That of one that cannot write to its folder."""
 
 
 class Refusal(click.ClickException):
@@ -104,6 +109,7 @@ class EmbeddedClient:
         self.namespace = "default" if namespace is None else namespace
         self.flags = "" if self.namespace == "default" else f" -n {namespace}"
         self._has_connected = False
+        self._server: Popen[bytes] | None = None
 
     def jobs(self, *, everywhere: bool) -> Any:
         return self.get("/jobs", namespace=None if everywhere else self.namespace)
@@ -232,11 +238,13 @@ class EmbeddedClient:
     def _start_server(self) -> None:
         import subprocess
 
+        # One that gets as far as serving and then finds no room would be started again for ever.
+        self._check_room()
         home.prepare(self.home)
         log = os.path.join(self.home, "server.log")
         with open(log, "ab", opener=lambda path, flags: os.open(path, flags, 0o600)) as output:
             start = output.tell()
-            server = subprocess.Popen(
+            server = self._server = subprocess.Popen(
                 [sys.executable, "-P", "-m", "trainshed", "serve", "--as-before"],
                 env=os.environ | {"TRAINSHED_HOME": self.home},
                 stdin=subprocess.DEVNULL,
@@ -250,12 +258,17 @@ class EmbeddedClient:
             if (code := server.poll()) == ALREADY_SERVING or (code is not None and code < 0):
                 time.sleep(RETRY_INTERVAL * 5)
                 return
+            self._check_room()
             if code is not None or time.monotonic() > deadline:
                 with open(log, errors="replace") as output:
                     output.seek(start)
                     said = output.read().strip().removeprefix("Error: ")
                 raise click.ClickException(f"the server did not start: {said or f'see {log}'}")
             time.sleep(RETRY_INTERVAL)
+
+    def _check_room(self) -> None:
+        if self._server and self._server.poll() == NO_ROOM:
+            raise click.ClickException(f"the server cannot run, because {home.unwritable(self.home, 'it is full')}")
 
 
 def segment(text: str) -> str:

@@ -1,19 +1,20 @@
 """`serve`, `stop` and `kubeconfig`."""
 
 import base64
+import errno
 import grp
 import os
 import select
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, NoReturn
 
 import click
 
 from trainshed import home
 from trainshed.cli import options
-from trainshed.cli.client import ALREADY_SERVING, EmbeddedClient, Json
+from trainshed.cli.client import ALREADY_SERVING, NO_ROOM, EmbeddedClient, Json
 from trainshed.cli.printing import as_json, warn
 
 MOST_DECLARED_GPUS = 4096
@@ -88,8 +89,19 @@ def serve(
         settings = Settings(gpus, cpus, port or 0, configuration, settings.last_port, system, admin_group, retention)
     try:
         asyncio.run(embedded.serve(Path(folder), settings, lambda facts: click.echo(f"Trainshed is ready: {facts}")))
-    except (UnusableStore, StorageFailed, OSError) as error:
+    except StorageFailed as error:
+        _exit_for_room(str(error))
+    except (UnusableStore, OSError) as error:
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            _exit_for_room(home.unwritable(folder, error.strerror))
         raise click.ClickException(str(error)) from error
+
+
+def _exit_for_room(message: str) -> NoReturn:
+    """The log may be on the full disk. Then the exit code is all that we can say, and a last flush would change it."""
+    with suppress(OSError):
+        click.echo(f"Error: {message}", err=True)
+    os._exit(NO_ROOM)
 
 
 def _prepared_folder(system: bool) -> str:

@@ -8,12 +8,17 @@ from pathlib import Path
 
 import msgspec
 
+from trainshed.api.errors import StorageFailed
 from trainshed.api.kinds import BY_NAME
 from trainshed.api.objects import Json
 from trainshed.cluster.interface import Key
+from trainshed.home import unwritable
 
 FORMAT = 1
 APPLICATION_ID = int.from_bytes(b"Tshd")
+
+_NO_ROOM = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_WRITE, sqlite3.SQLITE_IOERR_SHMSIZE)
+"""Even opening the store writes a little beside it."""
 
 _SCHEMA = f"""
 PRAGMA application_id = {APPLICATION_ID};
@@ -32,9 +37,9 @@ class UnusableStore(Exception):
 class Database:
     def __init__(self, path: Path) -> None:
         self.path = path
-        if not path.exists():
-            _create(path)
         try:
+            if not path.exists():
+                _create(path)
             # Closing a writable connection folds the log into the file, so look through a read-only one first.
             with closing(_reader(path)) as reader:
                 self._check(reader)
@@ -42,6 +47,8 @@ class Database:
             self._connection.execute("PRAGMA synchronous = FULL")
             self.version: int = self._connection.execute("SELECT version FROM counter").fetchone()[0]
         except sqlite3.Error as error:
+            if getattr(error, "sqlite_errorcode", None) in _NO_ROOM:
+                raise StorageFailed(unwritable(path.parent, error)) from error
             raise self._damaged(error) from error
 
     def _check(self, reader: sqlite3.Connection) -> None:

@@ -22,6 +22,7 @@ from trainshed.api.objects import Json, dig, is_deleting, name_of, namespace_of,
 from trainshed.api.pods import has_ended
 from trainshed.cluster.database import Database
 from trainshed.cluster.interface import Change, Cluster, Key
+from trainshed.home import unwritable
 
 HISTORY = 20_000
 """How many changes back a watch may start."""
@@ -174,7 +175,7 @@ class Store(Cluster):
                 await asyncio.to_thread(self._database.commit, writes.items(), version)
             except sqlite3.Error as error:
                 # Memory is now ahead of the disk, so the only safe way on is to start again from the disk.
-                self._failure = f"nothing was stored, because {self._database.path} cannot be written: {error}"
+                self._failure = f"nothing was stored, because {unwritable(self._database.path.parent, error)}"
                 self._flushed.set()
                 raise StorageFailed(self._failure) from error
             self._committed = version

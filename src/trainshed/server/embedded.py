@@ -104,6 +104,7 @@ async def serve(home: Path, settings: Settings, on_ready: Callable[[str], None])
         stack.push_async_callback(_cancel, tasks)
         stack.push_async_callback(store.durable)
         stack.push_async_callback(runner.cleanup)
+        await store.durable()  # A server that cannot write takes no request.
         await web.SockSite(runner, tcp, ssl_context=credentials.tls).start()
         await web.SockSite(runner, _unix_listener(home, settings), backlog=1024).start()
         gc.freeze()
