@@ -52,6 +52,9 @@ class Cluster(ABC):
             return list(spaces.get(namespace, {}).values())
         return [obj for space in spaces.values() for obj in space.values()]
 
+    def count(self, kind: Kind) -> int:
+        return sum(map(len, self._objects[kind].values()))
+
     def owned_by(self, uid: str, kind: Kind) -> list[Json]:
         return [self._objects[kind][k.namespace][k.name] for k in self._owned.get(uid, ()) if k.kind is kind]
 

@@ -49,6 +49,7 @@ from trainshed.jobs.defaults import with_defaults
 from trainshed.node import support
 from trainshed.server import pools
 from trainshed.server.access import Access
+from trainshed.server.backlog import Backlog
 from trainshed.server.identity import User
 from trainshed.server.seed import BUILT_IN_NAMESPACES
 from trainshed.translate import status
@@ -63,7 +64,7 @@ _NOT_MADE_BY_HAND = {
 class ServerPolicy:
     def __init__(self, store: Store, is_admin: Callable[[str], bool] = lambda _: True) -> None:
         self._store, self._access = store, Access(store, is_admin)
-        self._feasibility = Feasibility(store)
+        self._feasibility, self._backlog = Feasibility(store), Backlog(store)
         self._provided_for: object = None
 
     def authorize(self, user: User, verb: str, kind: Kind, obj: Json | None, subresource: str = "") -> None:
@@ -101,6 +102,7 @@ class ServerPolicy:
             raise Forbidden(f'the namespace "{name_of(obj)}" is the server\'s own, and cannot be deleted')
 
     def _check_new_job(self, user: User, job: Json) -> list[str]:
+        self._backlog.check_room()
         runtime = find_runtime(self._store, job)
         gang = jobs.describe(with_metadata(job, uid="new"), runtime)
         self._check_queue(user, gang)
