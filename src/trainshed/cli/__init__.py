@@ -1,5 +1,7 @@
 """The commands. Each module is imported only when one of its commands runs, since start-up is most of their time."""
 
+import atexit
+import gc
 import importlib
 import keyword
 
@@ -77,4 +79,5 @@ def trainshed(ctx: click.Context) -> None:
 
 
 def main() -> None:
+    atexit.register(gc.freeze)  # Or Python's exit would search every imported module for garbage.
     trainshed(prog_name="trainshed")

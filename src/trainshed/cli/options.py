@@ -6,8 +6,6 @@ from typing import Any, TypeVar
 
 import click
 
-from trainshed.api import duration
-
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 
 CLUSTER = "trainshed.cluster"
@@ -33,6 +31,8 @@ def cluster(command: _Command) -> _Command:
 
 def seconds(ctx: click.Context, param: click.Parameter, text: str | None) -> int | None:
     """The callback of an option that takes a duration."""
+    from trainshed.api import duration
+
     try:
         return None if text is None else math.ceil(duration.parse(text))
     except ValueError as error:

@@ -1,8 +1,7 @@
 """Tables, JSON and notes. Results go to standard output, and everything said about them to standard error."""
 
-import csv
 import json
-import shutil
+import os
 import sys
 from collections.abc import Iterable, Sequence
 from typing import TextIO
@@ -17,6 +16,8 @@ def as_json(value: object) -> None:
 
 
 def as_csv(headings: Sequence[str], rows: Iterable[Sequence[object]], file: TextIO) -> None:
+    import csv
+
     writer = csv.writer(file, lineterminator="\n")
     writer.writerow(headings)
     writer.writerows([_inert(cell) if isinstance(cell, str) else cell for cell in row] for row in rows)
@@ -45,7 +46,7 @@ def table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
     cells = [["" if cell is None else plain(str(cell)).replace("\n", " ") for cell in row] for row in rows]
     shown = [i for i in range(len(headings)) if any(row[i] for row in cells)]
     widths = {i: max(len(row[i]) for row in (headings, *cells)) for i in shown}
-    room = shutil.get_terminal_size().columns - sum(widths[i] + 2 for i in shown[:-1]) if sys.stdout.isatty() else 0
+    room = os.get_terminal_size().columns - sum(widths[i] + 2 for i in shown[:-1]) if sys.stdout.isatty() else 0
 
     def line(row: Sequence[str]) -> str:
         last = row[shown[-1]]

@@ -1,6 +1,7 @@
 """On one machine pods' names do not resolve, so those that users wrote become the local address."""
 
 import re
+from functools import cached_property
 
 from trainshed.api.objects import Json
 from trainshed.jobs.containers import edit_containers
@@ -10,15 +11,19 @@ from trainshed.jobs.roster import LOOPBACK, Roster
 class Localizer:
     def __init__(self, roster: Roster) -> None:
         self._roster = roster
-        dialect = roster.gang.dialect
         self._options = roster.gang.policy.host_options
+
+    @cached_property
+    def _pattern(self) -> re.Pattern[str]:
+        """Compiling it takes longer than all the rest of a small job's rendering, and few jobs name a host."""
+        roster, dialect = self._roster, self._roster.gang.dialect
         kept = "".join(rf"(?<!\S){re.escape(option)}[ =]+\S+|" for option in self._options)
         subdomain = rf"(?:\.{re.escape(dialect.subdomain)})?" if dialect.subdomain else ""
         domain = rf"{subdomain}(?:\.{re.escape(roster.namespace)}(?:\.svc(?:\.cluster\.local)?)?)?"
         # One slash before or a longer word around makes it a file's name; two slashes make it a URL's host.
         start = r"(?:(?<=//)|(?<![\w./-]))"
         host = rf"(?P<host>{re.escape(roster.name)}-[a-z0-9-]+)"
-        self._pattern = re.compile(rf"{kept}{start}{host}{domain}(?![\w.-])(?::(?P<port>[0-9]+))?")
+        return re.compile(rf"{kept}{start}{host}{domain}(?![\w.-])(?::(?P<port>[0-9]+))?")
 
     def spec(self, spec: Json) -> Json:
         return edit_containers(spec, self._container)
@@ -34,7 +39,7 @@ class Localizer:
         return [word if before in self._options else self._text(word) for before, word in pairs]
 
     def _text(self, text: str) -> str:
-        return self._pattern.sub(self._address, text)
+        return self._pattern.sub(self._address, text) if f"{self._roster.name}-" in text else text
 
     def _address(self, match: re.Match[str]) -> str:
         member, port = self._roster.by_hostname.get(match["host"]), match["port"]

@@ -123,19 +123,16 @@ class Commands:
         def on_commit(_: list[Change]) -> None:
             committed.set()
 
-        def look() -> Json:
-            committed.clear()
-            return views.job_detail(self._store, self._named_job(request), time.time())
-
         self._store.commit_listeners.append(on_commit)
         try:
             with suppress(TimeoutError):
                 async with asyncio.timeout(LONGEST_POLL):
-                    while (detail := look())["version"] == request.query.get("after"):
+                    while views.job_version(self._store, self._named_job(request)) == request.query.get("after"):
                         await committed.wait()
+                        committed.clear()
         finally:
             self._store.commit_listeners.remove(on_commit)
-        return access.shown_job(request[USER], detail)
+        return access.shown_job(request[USER], views.job_detail(self._store, self._named_job(request), time.time()))
 
     async def _why(self, request: web.Request) -> object:
         return access.shown_job(request[USER], self._desk.why(self._named_job(request)))

@@ -114,15 +114,14 @@ def job_row(job: Json, workload: Json | None, now: float) -> Json:
 def job_detail(cluster: Cluster, job: Json, now: float) -> Json:
     workload = workload_of(cluster, job)
     record, _ = _record_and_message(job, workload)
-    made = [pod for pod in cluster.owned_by(uid_of(job), POD) if keys.ATTEMPT in labels_of(pod)]
-    made.sort(key=lambda pod: (int(labels_of(pod)[keys.ATTEMPT]), int(labels_of(pod)[keys.RANK])))
+    made = _pods_of(cluster, job)
     return job_row(job, workload, now) | {
         "uid": uid_of(job),
         "api_version": job["apiVersion"],
         "attempts": [
             _attempt(a, [p for p in made if labels_of(p)[keys.ATTEMPT] == str(a.number)]) for a in record.attempts
         ],
-        "version": ".".join(obj["metadata"]["resourceVersion"] for obj in (job, workload or job, *made[-1:])),
+        "version": job_version(cluster, job),
     }
 
 
@@ -133,6 +132,16 @@ def why(cluster: Cluster, job: Json, explain: Callable[[Json], Explanation], now
         return detail | {"explanation": None}
     told = explain(workload) if workload else explanation.plain(detail["message"] or _NOT_TAKEN)
     return detail | {"explanation": told}
+
+
+def job_version(cluster: Cluster, job: Json) -> str:
+    parts = (job, workload_of(cluster, job) or job, *_pods_of(cluster, job)[-1:])
+    return ".".join(obj["metadata"]["resourceVersion"] for obj in parts)
+
+
+def _pods_of(cluster: Cluster, job: Json) -> list[Json]:
+    made = [pod for pod in cluster.owned_by(uid_of(job), POD) if keys.ATTEMPT in labels_of(pod)]
+    return sorted(made, key=lambda pod: (int(labels_of(pod)[keys.ATTEMPT]), int(labels_of(pod)[keys.RANK])))
 
 
 def _record_and_message(job: Json, workload: Json | None) -> tuple[Record, str]:
