@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-cluster lint
+.PHONY: demo test test-cluster soak lint
 
 demo: .venv/examples.stamp
 	$(BIN)/python examples/demo.py
@@ -15,6 +15,9 @@ test: lint
 
 test-cluster: .venv/test.stamp
 	$(BIN)/pytest -n 2 --dist loadfile tests/kubernetes
+
+soak: .venv/test.stamp
+	CHAOS_KILLS=1000 $(BIN)/pytest tests/e2e/test_chaos.py
 
 lint: .venv/test.stamp
 	$(BIN)/ruff check
