@@ -32,7 +32,7 @@ from trainshed.api.placement import Place, placement_of, with_placement
 from trainshed.api.pods import grace_of, has_ended
 from trainshed.api.record import Attempt, Outcome, Record, State, record_of, with_record
 from trainshed.cluster.interface import Change, Cluster, Key
-from trainshed.controllers import lifecycle, stalls
+from trainshed.controllers import lifecycle, stalls, teams
 from trainshed.controllers.events import Recorder
 from trainshed.controllers.feasibility import Feasibility
 from trainshed.controllers.intake import fault_in
@@ -133,6 +133,7 @@ class GangController:
         edited = _following_job(workload, record, scene.gang)
         if scene.gang and not record.result and not status.admission_of(workload):
             edited = self._moved(edited, scene.gang)
+            await teams.provide_default_queue(self._cluster, edited)
         if not record.current:
             edited = self._shunning(key, edited, record, scene.now)
         elif not record.current.ending and not is_placed(workload):

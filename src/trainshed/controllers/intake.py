@@ -10,7 +10,6 @@ from trainshed.api.errors import AlreadyExists, Invalid
 from trainshed.api.kinds import (
     CLUSTER_TRAINING_RUNTIME,
     JOB_KINDS,
-    LOCAL_QUEUE,
     PRIORITY_CLASS,
     RESOURCE_POOL,
     TRAINING_RUNTIME,
@@ -18,7 +17,7 @@ from trainshed.api.kinds import (
     WORKLOAD_PRIORITY_CLASS,
     Kind,
 )
-from trainshed.api.objects import Json, is_deleting, namespace_of, true_condition, with_condition
+from trainshed.api.objects import Json, is_deleting, true_condition, with_condition
 from trainshed.cluster.interface import Change, Cluster, Key
 from trainshed.controllers import teams
 from trainshed.controllers.events import Recorder
@@ -87,9 +86,7 @@ class IntakeController:
             return
         self._waiting.pop(key, None)
         queue = workload["spec"]["queueName"]
-        if teams.lacks_default_queue(self._cluster, queue, namespace_of(job)):
-            with suppress(AlreadyExists):
-                await self._cluster.create(LOCAL_QUEUE, teams.local_queue(queue, namespace_of(job)))
+        await teams.provide_default_queue(self._cluster, workload)
         try:
             with suppress(AlreadyExists):  # Our own, whose reply was lost.
                 await self._cluster.create(WORKLOAD, workload)

@@ -7,7 +7,7 @@ from collections.abc import Container
 from contextlib import suppress
 
 from trainshed.api import keys, quantity
-from trainshed.api.errors import Cause, Invalid
+from trainshed.api.errors import AlreadyExists, Cause, Invalid
 from trainshed.api.kinds import (
     CLUSTER_QUEUE,
     COHORT,
@@ -18,7 +18,7 @@ from trainshed.api.kinds import (
     WORKLOAD_PRIORITY_CLASS,
     Kind,
 )
-from trainshed.api.objects import Json, dig, name_of
+from trainshed.api.objects import Json, dig, name_of, namespace_of
 from trainshed.cluster.interface import Cluster
 from trainshed.controllers.work import WorkQueue
 from trainshed.translate import pools
@@ -103,6 +103,13 @@ def lacks_default_queue(cluster: Cluster, queue: str, namespace: str) -> bool:
     """The default queue is open to every namespace, and a namespace gets its LocalQueue with its first job."""
     is_default = queue == DEFAULT_QUEUE and cluster.get(CLUSTER_QUEUE, queue) is not None
     return is_default and cluster.get(LOCAL_QUEUE, queue, namespace) is None
+
+
+async def provide_default_queue(cluster: Cluster, workload: Json) -> None:
+    queue, namespace = workload["spec"]["queueName"], namespace_of(workload)
+    if lacks_default_queue(cluster, queue, namespace):
+        with suppress(AlreadyExists):
+            await cluster.create(LOCAL_QUEUE, local_queue(queue, namespace))
 
 
 def capacity(cluster: Cluster, known: pools.Pools | None = None) -> int:
