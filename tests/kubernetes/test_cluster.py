@@ -12,17 +12,26 @@ import yaml
 from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
-from tests.kubernetes.lab import eventually
+from tests.kubernetes.lab import document, eventually, shell_pod
 from tests.kubernetes.proxy import proxied
+from tests.kubernetes.testcluster import started
 from trainshed.api.errors import AlreadyExists, Conflict, Invalid
-from trainshed.api.kinds import CONFIG_MAP, Kind
+from trainshed.api.kinds import CONFIG_MAP, POD, Kind
 from trainshed.api.objects import with_metadata
 from trainshed.cluster.kubernetes import credentials
 from trainshed.cluster.kubernetes.cluster import KubernetesCluster, Scope
 from trainshed.cluster.kubernetes.connection import Connection
+from trainshed.operator.site import Equipment, KubernetesSite
 from trainshed.server.credentials import Credentials
 
 ABSENT = Kind("Absent", "absents", "example.com")
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    """With no kubelet, a pod's status is the test's to write."""
+    with started(tmp_path_factory.mktemp("bare")) as cluster:
+        yield cluster
 
 
 @pytest.fixture
@@ -105,6 +114,20 @@ async def test_a_listing_holds_only_its_scope_with_kinds_named_and_an_absent_kin
 
     assert [(obj["apiVersion"], obj["kind"]) for obj in cache.all(CONFIG_MAP)] == [("v1", "ConfigMap")]
     assert (cache.served, cache.all(ABSENT)) == ({CONFIG_MAP}, [])
+
+
+@pytest.mark.parametrize("grace", [1, 5])
+async def test_a_pod_whose_container_has_just_exited_is_stopped_without_losing_its_log(cluster, grace):
+    name, exited = f"exited-{grace}", {"name": "node", "state": {"terminated": {"exitCode": 7}}}
+    cluster.apply(document("v1", "Pod", name, **shell_pod("exit 7", 0)))
+    status = {"status": {"phase": "Running", "containerStatuses": [exited]}}
+    cluster.kubectl("patch", "pod", name, "--subresource=status", "--type=merge", "-p", json.dumps(status))
+
+    async with Connection(credentials.load(str(cluster.kubeconfig))) as connection:
+        site = KubernetesSite(KubernetesCluster(connection, [POD]), Equipment(None, None))
+        await site.stop(cluster.get("pod", name), grace)
+
+    assert cluster.get("pod", name)["spec"]["activeDeadlineSeconds"] == 1
 
 
 async def test_k1_a_watch_that_hangs_in_silence_gives_way_to_a_fresh_list(cluster, proxy, cache, watching, note):

@@ -98,7 +98,8 @@ class KubernetesSite:
             await self._abandon(pod)
             return None
         # At a deadline the kubelet allows the pod's whole grace, which nothing can shorten afterwards.
-        if not stamp and _has_started(pod) and grace >= grace_of(pod):
+        states = _container_states(pod)
+        if not stamp and (grace >= grace_of(pod) if "running" in states else "terminated" in states):
             marks = {"annotations": {_KILL_AT: timestamp(kill_at)}}
             await self._patch(pod, {"metadata": marks, "spec": {"activeDeadlineSeconds": 1}})
         elif not stamp:
@@ -129,11 +130,12 @@ def pinned(spec: Json, node: str) -> Json:
     return affinity | {"nodeAffinity": to_nodes | {_REQUIRED: {"nodeSelectorTerms": narrowed}}}
 
 
-def _has_started(pod: Json) -> bool:
+def _container_states(pod: Json) -> set[str]:
+    """A pod's phase lags behind its containers, so all of them may have exited while it is still Running."""
     statuses = (
         s for group in ("initContainerStatuses", "containerStatuses") for s in dig(pod, "status", group, default=())
     )
-    return any("running" in status["state"] for status in statuses)
+    return {state for status in statuses for state in (*status["state"], *status.get("lastState", ()))}
 
 
 def _with_checkpoints(pod: Json, source: Json) -> Json:
