@@ -9,7 +9,17 @@ from datetime import UTC, datetime
 
 import pytest
 
-from tests.kubernetes.lab import HOME, document, eventually, manifests, operator_process, shell_pod, trainshed_command
+from tests.conformance.test_kueue import FAIR_SHARING
+from tests.kubernetes.lab import (
+    HOME,
+    IMAGE,
+    document,
+    eventually,
+    manifests,
+    operator_process,
+    shell_pod,
+    trainshed_command,
+)
 from tests.kubernetes.proxy import proxied
 from trainshed.api import keys, kinds, schema
 from trainshed.api.record import Outcome
@@ -47,7 +57,7 @@ def test_with_no_volume_there_is_no_checkpoint_folder_and_a_job_costs_few_writes
 
     lab.until("plain", "Succeeded")
     assert lab.logs("plain") == "[]\n[]\n"
-    assert lab.cluster.get(*HOME, "configmap", keys.INFO)["data"] == {"checkpoints": "false"}
+    assert lab.cluster.get(*HOME, "configmap", keys.INFO)["data"]["checkpoints"] == "false"
     ours = [path for _, path in proxy.writes if lab.namespace in path and "/events" not in path]
     assert len(ours) <= 30, Counter(ours)
 
@@ -102,6 +112,25 @@ def test_r3_a_standby_waits_and_a_leader_that_wakes_up_deposed_writes_nothing(cl
 
     assert proxy.writes == []
     assert "Lease" in (tmp_path / "operator.log").read_text()
+
+
+def test_a_dry_run_names_the_victim_that_the_operators_fair_sharing_then_takes(cluster, lab, unstarted, tmp_path):
+    (tmp_path / "fair.yaml").write_text(FAIR_SHARING)
+    run = ("run", "--kubeconfig", cluster.kubeconfig, "-n", lab.namespace, "--image", IMAGE, "--runtime", "plain")
+    run += ("--name", "equal", "--queue", "newcomer", "--gpus", 4)
+
+    with operator_process(cluster.kubeconfig, tmp_path / "log", "--config", tmp_path / "fair.yaml"):
+        lab.queue("newcomer", 0)
+        for name, priority in (("kept", "high"), ("taken", "normal")):
+            lab.submit(name, priority=priority)
+            lab.until(name, "Running")
+
+        preview = unstarted(*run, "--dry-run", "true").stdout
+        unstarted(*run, "true")
+
+        assert "taken" in preview and "kept" not in preview
+        assert lab.record("taken").attempts[0].ending.outcome == Outcome.PREEMPTED
+        lab.clear()
 
 
 def test_it_refuses_to_start_beside_a_live_kueue_and_not_beside_a_dead_ones_lease(cluster, tmp_path):

@@ -158,7 +158,7 @@ class _Operator:
     async def _lead(self, equipment: Equipment) -> None:
         cluster, configuration = self._cluster, self._options.configuration
         await self._survey()  # A standby's cache may be behind its predecessor's last writes.
-        await seed.seed(cluster, checkpoints=equipment.checkpoints is not None)
+        await seed.seed(cluster, configuration, checkpoints=equipment.checkpoints is not None)
         pods_ready = configuration.wait_for_pods_ready
         site = KubernetesSite(cluster, equipment, pods_ready.timeout_seconds if pods_ready else START_TIMEOUT)
         recorder = events.Recorder(cluster)

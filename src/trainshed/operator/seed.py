@@ -8,12 +8,14 @@ from pathlib import Path
 
 from trainshed import jobs
 from trainshed.api import documents, keys
+from trainshed.api.configuration import Configuration
 from trainshed.api.errors import AlreadyExists
 from trainshed.api.kinds import CONFIG_MAP, NAMESPACE, SECRET
 from trainshed.api.objects import Json, name_of, namespace_of
 from trainshed.cluster.interface import Cluster, Key
 from trainshed.cluster.kubernetes.cluster import KubernetesCluster
 from trainshed.controllers import teams
+from trainshed.operator import info
 from trainshed.server.credentials import Credentials, self_signed
 
 
@@ -35,7 +37,7 @@ async def credentials_for(cluster: Cluster, host: str) -> Credentials:
         return Credentials(path)
 
 
-async def seed(cluster: KubernetesCluster, *, checkpoints: bool) -> None:
+async def seed(cluster: KubernetesCluster, configuration: Configuration, *, checkpoints: bool) -> None:
     """Add what is missing, and tell the commands how we are set up."""
     wanted = [*teams.priorities(), *teams.foundation(), *jobs.builtin_runtimes()]
     wanted += [teams.cluster_queue(teams.DEFAULT_QUEUE, 0), teams.local_queue(teams.DEFAULT_QUEUE, "default")]
@@ -45,13 +47,13 @@ async def seed(cluster: KubernetesCluster, *, checkpoints: bool) -> None:
             with suppress(AlreadyExists):
                 await cluster.create(kind, documents.prepare(kind, document)[0])
 
-    info = _at_home(keys.INFO, {"checkpoints": str(checkpoints).lower()})
-    old = await cluster.fetch(Key.of(CONFIG_MAP, info))
+    data = info.data(configuration, checkpoints=checkpoints)
+    old = await cluster.fetch(info.KEY)
     if old is None:
         with suppress(AlreadyExists):
-            await cluster.create(CONFIG_MAP, info)
-    elif old.get("data") != info["data"]:
-        await cluster.patch(CONFIG_MAP, old, {"data": info["data"]})
+            await cluster.create(CONFIG_MAP, _at_home(keys.INFO, data))
+    elif old.get("data") != data:
+        await cluster.patch(CONFIG_MAP, old, {"data": data})
 
 
 def _at_home(name: str, data: Json) -> Json:

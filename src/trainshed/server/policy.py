@@ -109,9 +109,12 @@ class ServerPolicy:
         specs = _pod_specs(with_defaults(gang, destination(self._store, gang).setting("taskDefaults")))
         if causes := support.refusals(specs):
             raise Invalid(job["kind"], name_of(job), causes)
-        if hopeless := self._feasibility.check(new_workload(self._store, gang, runtime)):
-            raise _invalid(job, _size_field(job), hopeless)
+        self._check_size(gang, runtime)
         return [*gang.notes, *pool_notes(self._store, gang), *support.notes(job), *support.review(specs)]
+
+    def _check_size(self, gang: Gang, runtime: Json | None) -> None:
+        if hopeless := self._feasibility.check(new_workload(self._store, gang, runtime)):
+            raise _invalid(gang.job, "spec.trainer" if "trainer" in gang.job["spec"] else "spec", hopeless)
 
     def _check_edited_job(self, user: User, job: Json, old: Json) -> list[str]:
         workload = workload_of(self._store, old)
@@ -180,10 +183,6 @@ def _pod_specs(gang: Gang) -> dict[str, Json]:
     fields = {role.name: f"{role.template_field}.spec" for role in gang.roles}
     sample = jobs.Launch(0, dict.fromkeys(fields, 1), ports=lambda _, usual: usual)
     return {fields[labels_of(pod)[keys.ROLE]]: pod["spec"] for pod in jobs.pods(gang, sample)}
-
-
-def _size_field(job: Json) -> str:
-    return "spec.trainer" if "trainer" in job["spec"] else "spec"
 
 
 def _invalid(obj: Json, field: str, message: str) -> Invalid:

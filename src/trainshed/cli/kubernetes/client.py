@@ -15,7 +15,6 @@ import msgspec
 from msgspec.structs import replace
 
 from trainshed.api import keys, kinds, submission
-from trainshed.api.configuration import Configuration
 from trainshed.api.errors import ApiError, Forbidden, NotFound, Unavailable
 from trainshed.api.kinds import BY_NAME, JOB_KINDS, POD, WORKLOAD, Kind
 from trainshed.api.objects import Json, labels_of, name_of, true_condition
@@ -31,6 +30,7 @@ from trainshed.cluster.kubernetes import credentials
 from trainshed.controllers import teams
 from trainshed.controllers.admission import AdmissionController
 from trainshed.controllers.events import Recorder
+from trainshed.operator import info
 from trainshed.operator.install.deployment import REPORT_PORT
 from trainshed.operator.install.documents import NAME
 from trainshed.server import pools, usage, views
@@ -235,7 +235,7 @@ class KubernetesClient:
         self, name: str, everywhere: tuple[Kind, ...] = (), here: tuple[Kind, ...] = ()
     ) -> tuple[Rehearsal, Json]:
         named = [Key(kind, self.namespace, name.rpartition("/")[2]) for kind in JOB_KINDS]
-        seen = self._wait(self._session.read(everywhere, here, named))
+        seen = self._wait(self._session.read(everywhere, here, [*named, info.KEY]))
         with _refusing():
             try:
                 return seen, views.find_job(seen, self.namespace, name)
@@ -251,8 +251,7 @@ class KubernetesClient:
 
     def _read_for(self, batch: Batch, everywhere: tuple[Kind, ...]) -> tuple[Rehearsal, dict[Key, int]]:
         places = {key: index for index, key, _ in placed(batch)[0]}
-        info = Key(kinds.CONFIG_MAP, keys.SYSTEM_NAMESPACE, keys.INFO)
-        seen = self._wait(self._session.read(everywhere, named=[*places, info]))
+        seen = self._wait(self._session.read(everywhere, named=[*places, info.KEY]))
         if faults := {index: seen.refused[key] for key, index in places.items() if key in seen.refused}:
             raise Refusal(Refused(dict(faults)).status())
         for key in places:
@@ -288,7 +287,8 @@ _ANYONE = User("", -1, admin=True)
 
 
 def _desk(seen: Rehearsal) -> Desk:
-    return Desk(seen, Registry(seen, ClusterPolicy(seen)), AdmissionController(seen, Configuration(), Recorder(seen)))
+    admission = AdmissionController(seen, info.configuration(seen), Recorder(seen))
+    return Desk(seen, Registry(seen, ClusterPolicy(seen)), admission)
 
 
 def _lacking(seen: Rehearsal) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from trainshed import jobs
 from trainshed.api import keys, kinds
 from trainshed.api.kinds import BATCH_JOB, JOB_KINDS, Kind
-from trainshed.api.objects import Json, dig, labels_of, namespace_of, with_metadata
+from trainshed.api.objects import Json, labels_of, namespace_of, with_metadata
 from trainshed.cli.kubernetes.rehearsal import Rehearsal
 from trainshed.controllers import teams
 from trainshed.controllers.workloads import (
@@ -13,12 +13,12 @@ from trainshed.controllers.workloads import (
     destination,
     find_runtime,
     handoff_for,
-    new_workload,
     pool_notes,
 )
 from trainshed.jobs import Gang, handoff
+from trainshed.operator import info
 from trainshed.server.identity import User
-from trainshed.server.policy import ServerPolicy, _invalid, _size_field
+from trainshed.server.policy import ServerPolicy
 from trainshed.translate.setup import SETUP_KINDS
 
 RUNTIMES = (kinds.CLUSTER_TRAINING_RUNTIME, kinds.TRAINING_RUNTIME)
@@ -51,8 +51,7 @@ class ClusterPolicy(ServerPolicy):
         return destination(self._store, jobs.describe(with_metadata(job, uid="new"), None)).queue
 
     def _check_new_job(self, user: User, job: Json) -> list[str]:
-        info = self._store.get(kinds.CONFIG_MAP, keys.INFO, keys.SYSTEM_NAMESPACE) or {}
-        notes = [_NO_CHECKPOINTS] if dig(info, "data", "checkpoints") == "false" else []
+        notes = [_NO_CHECKPOINTS] if info.lacks_checkpoints(self._store) else []
         if hidden := self._hidden.intersection(REFERENCES):
             notes.append(f"{may_not_list(hidden)}, so whether the job can ever start was not checked")
         if (named := jobs.runtime_key(job)) and named[0] in hidden:
@@ -62,8 +61,7 @@ class ClusterPolicy(ServerPolicy):
         if not hidden:
             self._check_queue(user, gang)
             notes += pool_notes(self._store, gang)
-            if hopeless := self._feasibility.check(new_workload(self._store, gang, runtime)):
-                raise _invalid(job, _size_field(job), hopeless)
+            self._check_size(gang, runtime)
         target = Destination(gang.queue, None) if hidden else destination(self._store, gang)
         return [*handoff.notes(gang, handoff_for(self._store, gang, runtime, target)), *notes]
 
