@@ -14,6 +14,8 @@ test: lint
 	$(BIN)/pytest -n 3 --dist loadfile
 
 test-cluster: .venv/test.stamp
+	scripts/testcluster install
+	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest -n 2 --dist loadfile tests/kubernetes
 
 soak: .venv/test.stamp

@@ -8,15 +8,15 @@ import pytest
 import yaml
 
 from tests.jobs.builders import batch_job, builtin, train_job
+from tests.kubernetes.lab import IMAGE, eventually
 from tests.kubernetes.testcluster import started
 from tests.pools.test_commands import pool
-from tests.shed import eventually, opened
+from tests.shed import opened
 from trainshed.api import keys
 from trainshed.api.objects import with_metadata
 from trainshed.controllers import teams
 from trainshed.jobs.handoff import POD_GROUPS
 
-IMAGE = "localhost/busybox:test"
 ADA = "system:serviceaccount:vision:ada"
 FOREVER = "trap 'exit 0' TERM; echo begun; while true; do sleep 0.2; done"
 ANY_MAP = {"type": "object", "additionalProperties": {"x-kubernetes-int-or-string": True}}

@@ -6,8 +6,9 @@ import subprocess
 import pytest
 
 from tests.jobs.builders import CORPUS, batch_job, corpus, legacy_job, prepared, train_job
+from tests.kubernetes.lab import eventually
 from tests.kubernetes.testcluster import started
-from tests.shed import BIN, eventually
+from tests.shed import BIN
 from trainshed import jobs
 from trainshed.api import documents, keys
 from trainshed.api.errors import Invalid

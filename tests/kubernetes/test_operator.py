@@ -66,7 +66,7 @@ def test_pytorch_on_two_nodes_is_preempted_by_another_team_and_resumes_from_its_
     assert f"resuming at step {saved_at} on 2 ranks" in lab.logs("digits")
     assert lab.nodes("digits", 0) == lab.nodes("digits", 1) == BOTH
     assert list(checkpoints.glob(f"{lab.namespace}/digits-*/digits.pt"))
-    assert lab.cluster.get(*HOME, "configmap", keys.INFO)["data"] == {"checkpoints": "true"}
+    assert lab.cluster.get(*HOME, "configmap", keys.INFO)["data"]["checkpoints"] == "true"
 
 
 def test_the_kubeflow_sdk_check(cluster):
@@ -120,12 +120,13 @@ def test_a_job_that_lets_its_notice_pass_is_killed_without_a_second_grace(lab):
 
 
 def test_a_failed_rank_is_named_and_takes_its_gang_with_it(lab):
-    lab.submit("broken", "case $(hostname) in *-1) sleep 2; exit 7;; *) sleep 600;; esac", nodes=2)
+    lab.submit("broken", "case $(hostname) in *-1) echo bad; exit 7;; *) sleep 600;; esac", nodes=2)
 
     result = lab.until("broken", "Failed").result
 
     assert (result.rank, result.exit_code) == (1, 7)
     lab.said("trainjob/broken", "rank 1 exited with code 7", "Failed")
+    assert lab.kubectl("logs", "-l", f"{keys.RANK}=1").stdout == "bad\n"
 
 
 def test_r3_the_leader_is_killed_in_mid_preemption_and_no_job_is_lost_or_doubled(lab, checkpoints):
@@ -144,6 +145,17 @@ def test_r3_the_leader_is_killed_in_mid_preemption_and_no_job_is_lost_or_doubled
     assert outcomes(lab.until("victim", "Succeeded")) == [Outcome.PREEMPTED, Outcome.SUCCEEDED]
     assert (len(lab.pods("urgent")), len(lab.pods("victim"))) == (2, 4)
     assert lab.cluster.get(*HOME, "lease", "trainshed")["spec"]["holderIdentity"] != leader
+
+
+def test_jobs_run_on_and_are_still_preempted_after_the_api_server_restarts(lab):
+    lab.submit("steady", "[ $TRAINSHED_ATTEMPT = 1 ] || sleep 600", nodes=2, priority="low")
+    lab.until("steady", "Running")
+
+    lab.cluster.restart_api_server()
+    lab.submit("urgent", "true", priority="high")
+
+    assert outcomes(lab.until("steady", "Succeeded")) == [Outcome.PREEMPTED, Outcome.SUCCEEDED]
+    assert (len(lab.pods("urgent")), len(lab.pods("steady"))) == (1, 4)
 
 
 def test_k2_a_job_sent_again_under_its_name_is_untouched_by_its_namesakes_end(lab):

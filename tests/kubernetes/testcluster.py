@@ -28,6 +28,9 @@ class Cluster:
     def get(self, *arguments):
         return json.loads(self.kubectl("get", *arguments, "-o", "json").stdout)
 
+    def restart_api_server(self):
+        subprocess.run([sys.executable, SCRIPT, "restart", self.folder], check=True)
+
     @contextmanager
     def frozen(self, node, program):
         """One of a node's daemons stops responding, and comes back afterwards."""
