@@ -98,7 +98,8 @@ def job_of(name, script="true", runtime="plain", **trainer):
 
 
 def test_run_streams_every_rank_and_exits_with_the_jobs_code(cluster, ada):
-    script = 'echo "$GIVEN, $PRIVATE."; case $(hostname) in *1) sleep 2; echo broken; exit 3;; esac'
+    meet = "until nc first-node-0-0.first 9000 2> /dev/null; do sleep 0.2; done"  # Rank 0 has spoken by then.
+    script = f'echo "$GIVEN, $PRIVATE."; case $(hostname) in *1) {meet}; echo broken; exit 3;; *) nc -l -p 9000;; esac'
 
     done = run(ada, "first", script, "--nodes", 2, "--gpus", 1, "--env", "GIVEN=hi", env={"PRIVATE": "key"}, code=3)
 
