@@ -157,8 +157,20 @@ def test_a_jobs_owner_never_changes(cluster):
         ("eve", ["get configmap/trainshed-info -n trainshed-system"], ["list configmaps -n trainshed-system"]),
         (
             OPERATOR,
-            ["create pods", "update workloads --subresource=status", "update leases -n trainshed-system"],
-            ["get secrets", "list secrets -A", "update nodes", "create trainjobs", "update leases -n kube-system"],
+            [
+                "create pods",
+                "update workloads --subresource=status",
+                "update leases -n trainshed-system",
+                "update nodes",
+            ],
+            [
+                "get secrets",
+                "list secrets -A",
+                "create nodes",
+                "get nodes --subresource=proxy",
+                "create trainjobs",
+                "update leases -n kube-system",
+            ],
         ),
     ],
 )
