@@ -16,7 +16,7 @@ test: lint
 test-cluster: .venv/test.stamp
 	scripts/testcluster install
 	$(BIN)/python -m compileall -q src
-	$(BIN)/pytest -n 2 --dist loadfile tests/kubernetes
+	$(BIN)/pytest -n 2 --dist loadfile --timeout 900 tests/kubernetes
 
 soak: .venv/test.stamp
 	CHAOS_KILLS=1000 $(BIN)/pytest tests/e2e/test_chaos.py

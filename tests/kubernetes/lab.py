@@ -6,19 +6,22 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
 import trainshed
 from tests.shed import BIN, ROOT
-from trainshed.api import keys
+from trainshed.api import keys, kinds
 from trainshed.api.record import record_of
 from trainshed.controllers import teams
 
 IMAGE = "localhost/busybox:test"
 HOME = ("-n", keys.SYSTEM_NAMESPACE)
+PATIENCE = 240
+"""Seconds. Only a test that fails waits this long."""
 
 
-def eventually(check, what="the condition", timeout=90):
+def eventually(check, what="the condition", timeout=PATIENCE):
     """The first true answer of `check`, which is costly enough to be asked only a few times a second."""
     deadline = time.monotonic() + timeout
     while not (answer := check()):
@@ -32,8 +35,12 @@ def trainshed_command(*words):
 
 
 def manifests(*options):
-    printed = subprocess.run(trainshed_command("manifests", *options, "-o", "json"), capture_output=True, check=True)
-    return json.loads(printed.stdout)["items"]
+    return json.loads(_printed("manifests", *options, "-o", "json"))["items"]
+
+
+@cache
+def _printed(*words):
+    return subprocess.run(trainshed_command(*words), capture_output=True, check=True).stdout
 
 
 def with_host_python(spec):
@@ -165,10 +172,10 @@ class Lab:
         self.apply(runtime(name, shell_pod(script, gpus, **pod or {})), train_job(name, nodes, **options))
 
     def record(self, name):
-        found = self.get("workloads", "-l", f"{keys.JOB_NAME}={name}")["items"]
+        found = self.cluster.listed(kinds.WORKLOAD, f"{keys.JOB_NAME}={name}", self.namespace)
         return record_of(max(found, key=lambda w: w["metadata"]["creationTimestamp"]) if found else {})
 
-    def until(self, name, state, attempts=None, timeout=90):
+    def until(self, name, state, attempts=None):
         """The job's record, once it is in that state, after so many attempts."""
 
         def reached():
@@ -176,11 +183,11 @@ class Lab:
             assert record.state == state or not record.state.is_final, record
             return record.state == state and attempts in (None, len(record.attempts)) and record
 
-        return eventually(reached, lambda: f"{name} to be {state}: {self.record(name)}", timeout)
+        return eventually(reached, lambda: f"{name} to be {state}: {self.record(name)}")
 
     def pods(self, name, attempt=None):
         selector = f"{keys.JOB_NAME}={name}" + ("" if attempt is None else f",{keys.ATTEMPT}={attempt}")
-        return self.get("pods", "-l", selector)["items"]
+        return self.cluster.listed(kinds.POD, selector, self.namespace)
 
     def nodes(self, name, attempt=None):
         return sorted(pod["spec"].get("nodeName", "") for pod in self.pods(name, attempt))

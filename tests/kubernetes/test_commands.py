@@ -12,7 +12,7 @@ from tests.kubernetes.lab import IMAGE, eventually
 from tests.kubernetes.testcluster import started
 from tests.pools.test_commands import pool
 from tests.shed import opened
-from trainshed.api import keys
+from trainshed.api import keys, kinds
 from trainshed.api.objects import with_metadata
 from trainshed.controllers import teams
 from trainshed.jobs.handoff import POD_GROUPS
@@ -86,7 +86,7 @@ def run(shed, name, script, *options, **more):
 
 def until(cluster, name, state):
     def record():
-        found = cluster.get("workloads", "-A", "-l", f"{keys.JOB_NAME}={name}")["items"]
+        found = cluster.listed(kinds.WORKLOAD, f"{keys.JOB_NAME}={name}")
         return json.loads(found[0]["metadata"]["annotations"][keys.RECORD]) if found else {"state": None}
 
     eventually(lambda: record().get("state", "Queued") == state, f"{name} to be {state}")
@@ -297,7 +297,7 @@ def runtime_with(name, pod_spec=None, **policy):
 
 def pods_of(cluster, attempt, count):
     def found():
-        pods = cluster.get("pods", "-l", f"{keys.JOB_NAME}=handed,{keys.ATTEMPT}={attempt}")["items"]
+        pods = cluster.listed(kinds.POD, f"{keys.JOB_NAME}=handed,{keys.ATTEMPT}={attempt}")
         return len(pods) == count and pods
 
     return eventually(found, f"the pods of attempt {attempt}")

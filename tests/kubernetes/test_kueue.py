@@ -10,7 +10,6 @@ from tests.conformance.test_kueue import FAIR_SHARING, KUEUE
 from tests.kubernetes.lab import operator_pods
 
 
-@pytest.mark.timeout(600)
 @pytest.mark.parametrize("fair_sharing", [False, True], ids=["classic", "fair-sharing"])
 def test_every_recorded_case_is_decided_as_kueue_decided_it(cluster, fair_sharing):
     cases = [json.loads(line) for line in (KUEUE / "cases.jsonl").read_text().splitlines()]

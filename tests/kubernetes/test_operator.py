@@ -54,11 +54,11 @@ def test_pytorch_on_two_nodes_is_preempted_by_another_team_and_resumes_from_its_
     command = ["torchrun", str(ROOT / "examples/digits.py"), "--steps", "200", "--pause", "0.08"]
     size = {"resourcesPerNode": {"limits": {keys.GPU: 4}}, "numProcPerNode": 1}
     lab.apply(train_job("digits", 2, runtime_ref=TORCH, command=command, **size))
-    eventually(lambda: lab.record("digits").progress, lambda: lab.logs("digits"), timeout=150)
+    eventually(lambda: lab.record("digits").progress, lambda: lab.logs("digits"))
 
     lab.submit("urgent", "true", nodes=2, queue="owner")
 
-    record = lab.until("digits", "Succeeded", timeout=180)
+    record = lab.until("digits", "Succeeded")
     assert outcomes(record) == [Outcome.PREEMPTED, Outcome.SUCCEEDED]
     assert record.attempts[0].listens and record.attempts[0].checkpoint_at
     assert lab.record("urgent").attempts[0].started >= record.attempts[0].ended
@@ -179,7 +179,7 @@ def test_k4_a_victim_that_never_ends_gives_up_its_quota_and_its_gpus_stay_unavai
 
     with lab.cluster.frozen(sick, "containerd"):
         lab.submit("urgent", priority="high")
-        assert outcomes(lab.until("stuck", "Queued", attempts=1, timeout=120)) == [Outcome.PREEMPTED]
+        assert outcomes(lab.until("stuck", "Queued", attempts=1)) == [Outcome.PREEMPTED]
         assert lab.nodes("stuck") == [sick]
         lab.kubectl("delete", "trainjob/other")
         assert len(lab.until("urgent", "Running").attempts) == 1
@@ -203,7 +203,7 @@ def test_a_lost_node_restarts_the_gang_elsewhere_with_no_retry_spent(lab, checkp
     with lab.cluster.frozen("node-2", "kubelet"):
         next(checkpoints.glob(f"{lab.namespace}/gang-*")).joinpath(survivor).touch()
         lab.kubectl("delete", "trainjob/filler")
-        record = lab.until("gang", "Succeeded", timeout=120)
+        record = lab.until("gang", "Succeeded")
         assert outcomes(record) == [Outcome.WITHDRAWN, Outcome.SUCCEEDED]
         assert (record.attempts[0].ending.message, record.retries_spent) == ("node node-2 was lost", 0)
         assert lab.nodes("gang", 1) == ["node-1", "node-1"]

@@ -4,9 +4,13 @@ import json
 import subprocess
 import sys
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
+import httpx
 import psutil
+
+from trainshed.cluster.kubernetes import credentials
 
 SCRIPT = Path(__file__).parents[2] / "scripts" / "testcluster"
 
@@ -15,6 +19,7 @@ class Cluster:
     def __init__(self, folder):
         self.folder = folder
         self.kubeconfig = folder / "kubeconfig"
+        self._access = credentials.load(str(self.kubeconfig))
 
     def kubectl(self, *arguments, input=None, check=True):
         command = [self.folder / "kubectl", "--kubeconfig", self.kubeconfig, *map(str, arguments)]
@@ -27,6 +32,23 @@ class Cluster:
 
     def get(self, *arguments):
         return json.loads(self.kubectl("get", *arguments, "-o", "json").stdout)
+
+    def listed(self, kind, selector, namespace=""):
+        """For polling. A kubectl for each look would take the processor from the pods that it waits for."""
+        access = self._access
+        for version in kind.versions:
+            url = access.server + replace(kind, versions=(version,)).path(namespace)
+            reply = httpx.get(
+                url,
+                params={"labelSelector": selector},
+                headers=access.headers(),
+                verify=access.ssl,
+                trust_env=False,
+                timeout=120,
+            )
+            if reply.status_code != httpx.codes.NOT_FOUND:
+                break
+        return reply.raise_for_status().json()["items"]
 
     def restart_api_server(self):
         subprocess.run([sys.executable, SCRIPT, "restart", self.folder], check=True)
