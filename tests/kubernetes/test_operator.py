@@ -5,7 +5,9 @@ import os
 import re
 import subprocess
 import sys
+from functools import partial
 
+import httpx
 import pytest
 
 from tests.kubernetes.lab import (
@@ -23,6 +25,7 @@ from trainshed import jobs
 from trainshed.api import keys
 from trainshed.api.record import Outcome
 from trainshed.controllers import teams
+from trainshed.operator.install.deployment import HEALTH_PORT, REPORT_PORT
 
 START_WITHIN = """
 apiVersion: config.kueue.x-k8s.io/v1beta2
@@ -77,6 +80,34 @@ def test_the_kubeflow_sdk_check(cluster):
     )
 
     assert result.stdout.endswith("11 passed, 0 failed\n"), result.stdout + result.stderr
+
+
+def test_each_replica_serves_metrics_and_a_dashboard_from_which_a_job_is_cancelled(cluster, lab, unstarted):
+    replicas = [pod["metadata"]["name"] for pod in cluster.get(*HOME, "pods")["items"]]
+    link = httpx.URL(unstarted("dashboard", "--url", "--kubeconfig", cluster.kubeconfig).stdout.strip())
+    assert len(replicas) == 2
+
+    for replica in replicas:
+        name = f"on-{replica[-5:]}"
+        lab.submit(name, "echo six times seven is $((6 * 7)); sleep 600")
+        lab.until(name, "Running")
+        eventually(partial(lab.logs, name))
+        path = f"/api/v1/namespaces/{keys.SYSTEM_NAMESPACE}/pods/{replica}:{HEALTH_PORT}/proxy/metrics"
+        metrics = cluster.kubectl("get", "--raw", path).stdout
+        assert f'trainshed_node_used_gpus{{node="{lab.nodes(name)[0]}"}} 4.0' in metrics
+
+        with (
+            cluster.forwarded(keys.SYSTEM_NAMESPACE, replica, REPORT_PORT) as address,
+            httpx.Client(base_url=f"https://{address}", verify=False, trust_env=False, timeout=60) as browser,
+        ):
+            page = f"/dashboard/jobs/{lab.namespace}/TrainJob/{name}"
+            assert browser.get(page).status_code == 401
+            assert name in browser.get(link.raw_path.decode(), follow_redirects=True).text
+            shown = browser.get(page).text
+            assert "six times seven is 42" in shown
+            browser.post(f"{page}/cancel", data={"token": re.search(r'name="token" value="(.+?)"', shown)[1]})
+
+        lab.until(name, "Cancelled")
 
 
 def test_two_gangs_that_each_need_the_whole_cluster_never_hold_half_of_it_each(lab):

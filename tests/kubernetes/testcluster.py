@@ -1,6 +1,7 @@
 """A real, throw-away Kubernetes cluster, and kubectl pointed at it."""
 
 import json
+import re
 import subprocess
 import sys
 from contextlib import contextmanager, suppress
@@ -22,8 +23,7 @@ class Cluster:
         self._access = credentials.load(str(self.kubeconfig))
 
     def kubectl(self, *arguments, input=None, check=True):
-        command = [self.folder / "kubectl", "--kubeconfig", self.kubeconfig, *map(str, arguments)]
-        done = subprocess.run(command, input=input, capture_output=True, text=True, timeout=120)
+        done = subprocess.run(self._command(*arguments), input=input, capture_output=True, text=True, timeout=120)
         assert not check or done.returncode == 0, done.stderr
         return done
 
@@ -50,6 +50,16 @@ class Cluster:
                 break
         return reply.raise_for_status().json()["items"]
 
+    @contextmanager
+    def forwarded(self, namespace, pod, port):
+        """The host and port here that lead to a pod's port."""
+        command = self._command("port-forward", "-n", namespace, pod, "--address=127.0.0.1", f":{port}")
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+            try:
+                yield re.search(r"127\.0\.0\.1:\d+", process.stdout.readline())[0]
+            finally:
+                process.terminate()
+
     def restart_api_server(self):
         subprocess.run([sys.executable, SCRIPT, "restart", self.folder], check=True)
 
@@ -69,6 +79,9 @@ class Cluster:
             with suppress(psutil.NoSuchProcess):
                 if process.environ().get("HOSTNAME") == name:
                     process.kill()
+
+    def _command(self, *arguments):
+        return [self.folder / "kubectl", "--kubeconfig", self.kubeconfig, *map(str, arguments)]
 
     def _processes(self, node):
         state = json.loads((self.folder / "testcluster-data/state.json").read_text())
