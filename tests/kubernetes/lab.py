@@ -141,12 +141,9 @@ class Lab:
         cluster.kubectl("create", "namespace", self.namespace)
         eventually(lambda: self.get("serviceaccounts")["items"])
 
-    def clear(self):
+    def close(self):
         self.kubectl("delete", "trainjobs,jobs,mpijobs", "--all")
         eventually(lambda: not self.get("workloads")["items"], "the jobs to go")
-
-    def close(self):
-        self.clear()
         self.cluster.kubectl("delete", "namespace", self.namespace, "--wait=false")
         for shared in reversed(self._shared):
             self.cluster.kubectl("delete", shared, "--ignore-not-found")

@@ -114,23 +114,26 @@ def test_r3_a_standby_waits_and_a_leader_that_wakes_up_deposed_writes_nothing(cl
     assert "Lease" in (tmp_path / "operator.log").read_text()
 
 
-def test_a_dry_run_names_the_victim_that_the_operators_fair_sharing_then_takes(cluster, lab, unstarted, tmp_path):
+@pytest.fixture
+def fair_operator(cluster, tmp_path):
     (tmp_path / "fair.yaml").write_text(FAIR_SHARING)
+    with operator_process(cluster.kubeconfig, tmp_path / "log", "--config", tmp_path / "fair.yaml"):
+        yield
+
+
+def test_a_dry_run_names_the_victim_that_the_operators_fair_sharing_then_takes(cluster, fair_operator, lab, unstarted):
     run = ("run", "--kubeconfig", cluster.kubeconfig, "-n", lab.namespace, "--image", IMAGE, "--runtime", "plain")
     run += ("--name", "equal", "--queue", "newcomer", "--gpus", 4)
+    lab.queue("newcomer", 0)
+    for name, priority in (("kept", "high"), ("taken", "normal")):
+        lab.submit(name, priority=priority)
+        lab.until(name, "Running")
 
-    with operator_process(cluster.kubeconfig, tmp_path / "log", "--config", tmp_path / "fair.yaml"):
-        lab.queue("newcomer", 0)
-        for name, priority in (("kept", "high"), ("taken", "normal")):
-            lab.submit(name, priority=priority)
-            lab.until(name, "Running")
+    preview = unstarted(*run, "--dry-run", "true").stdout
+    unstarted(*run, "true")
 
-        preview = unstarted(*run, "--dry-run", "true").stdout
-        unstarted(*run, "true")
-
-        assert "taken" in preview and "kept" not in preview
-        assert lab.record("taken").attempts[0].ending.outcome == Outcome.PREEMPTED
-        lab.clear()
+    assert "taken" in preview and "kept" not in preview
+    assert lab.record("taken").attempts[0].ending.outcome == Outcome.PREEMPTED
 
 
 def test_it_refuses_to_start_beside_a_live_kueue_and_not_beside_a_dead_ones_lease(cluster, tmp_path):
