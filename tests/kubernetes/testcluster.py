@@ -66,7 +66,8 @@ class Cluster:
     @contextmanager
     def frozen(self, node, program):
         """One of a node's daemons stops responding, and comes back afterwards."""
-        (daemon,) = (process for process in self._processes(node) if process.name() == program)
+        # The first, since a daemon's child has its name until it runs a program of its own.
+        daemon = next(process for process in self._processes(node) if _name(process) == program)
         daemon.suspend()
         try:
             yield
@@ -86,6 +87,11 @@ class Cluster:
     def _processes(self, node):
         state = json.loads((self.folder / "testcluster-data/state.json").read_text())
         return psutil.Process(state["processes"][node]["pid"]).children(recursive=True)
+
+
+def _name(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.name()
 
 
 @contextmanager
