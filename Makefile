@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-cluster soak lint
+.PHONY: demo test test-cluster soak bench lint
 
 demo: .venv/examples.stamp
 	$(BIN)/python examples/demo.py
@@ -20,6 +20,10 @@ test-cluster: .venv/test.stamp
 
 soak: .venv/test.stamp
 	CHAOS_KILLS=1000 $(BIN)/pytest tests/e2e/test_chaos.py
+
+bench: .venv/test.stamp
+	$(BIN)/python -m compileall -q src
+	$(BIN)/python -m bench $(ARGS)
 
 lint: .venv/test.stamp
 	$(BIN)/ruff check

@@ -35,7 +35,7 @@ def lab(shared_shed):
     for team in ("vision", "speech"):
         shed("queue", "create", team, "--gpus", 4)
     script = f"echo rank $RANK attempt $TRAINSHED_ATTEMPT '{MARKUP}'; echo > up; sleep 600"
-    shed.submit("borrower", script, "--queue", "vision", "--nodes", 2, "--gpus", 3)
+    shed.submit("borrower", script, "--queue", "vision", "--nodes", 2, "--gpus", 3, "--time", "2h")
     shed.read("up")
     shed("run", "--name", "brief", "--queue", "speech", "--gpus", 4, "--", "true")
     shed.until("borrower", "Running", preemptions=1)
@@ -74,6 +74,7 @@ def test_the_queue_is_in_order_with_reasons_and_ended_jobs_are_apart(page):
 
     expect(page.locator("tbody a")).to_have_text(["borrower", "owner", "guest", "second-guest"])
     expect(page.locator("tbody tr").nth(2)).to_contain_text("Waiting for quota")
+    expect(page.locator("tbody tr").nth(2)).to_contain_text("in 1h5")
     page.get_by_role("link", name="Ended").click()
     expect(page.locator("tbody tr").filter(has_text="brief")).to_contain_text("Succeeded")
 

@@ -3,7 +3,6 @@
 import asyncio
 import base64
 import secrets
-import time
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -15,7 +14,6 @@ from trainshed.cluster.interface import Key
 from trainshed.cluster.kubernetes.cluster import KubernetesCluster
 from trainshed.controllers.admission import AdmissionController
 from trainshed.controllers.workloads import workload_of
-from trainshed.server import views
 from trainshed.server.dashboard.local import LONGEST_LOG
 from trainshed.server.dashboard.routes import Backend, Verb
 from trainshed.server.identity import User
@@ -23,9 +21,6 @@ from trainshed.server.identity import User
 
 async def backend(cluster: KubernetesCluster, admission: Callable[[], AdmissionController]) -> Backend:
     key = await _signing_key(cluster)
-
-    def why(job: Json) -> Json:
-        return views.why(cluster, job, admission().why, time.time())
 
     async def order(user: User, job: Json, verb: Verb) -> None:
         if verb == "cancel":
@@ -45,8 +40,7 @@ async def backend(cluster: KubernetesCluster, admission: Callable[[], AdmissionC
         cluster,
         key_of=lambda _: key,
         user=lambda name: User(name, -1, admin=True),
-        positions=lambda: admission().queue_positions(),
-        why=why,
+        admission=admission,
         order=order,
         log=log,
         settled=lambda: asyncio.sleep(0),

@@ -28,6 +28,4 @@ def backend(store: Store, identities: Identities, admission: AdmissionController
         return b"".join([chunk async for chunk in chunks])
 
     # Signing with the user's own token means that revoking it signs their browsers out too.
-    return Backend(
-        store, identities.token_of, identities.user, admission.queue_positions, desk.why, order, log, store.durable
-    )
+    return Backend(store, identities.token_of, identities.user, lambda: admission, order, log, store.durable)

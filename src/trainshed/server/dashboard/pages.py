@@ -3,6 +3,7 @@
 import math
 import re
 from collections import defaultdict
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from trainshed.api import keys, kinds
@@ -11,6 +12,7 @@ from trainshed.api.placement import placement_of
 from trainshed.api.pods import requests
 from trainshed.cluster.interface import Cluster
 from trainshed.controllers import teams
+from trainshed.controllers.admission import AdmissionController
 from trainshed.controllers.workloads import job_of
 from trainshed.server import access, views
 from trainshed.server import usage as ledger
@@ -29,6 +31,17 @@ _ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _LONGEST_LOG = 64 << 10
 
 
+class Line(NamedTuple):
+    """For each Workload that waits, by uid: its place in its queue, and when it should start."""
+
+    positions: Mapping[str, int]
+    estimates: Mapping[str, int | None]
+
+    @classmethod
+    def of(cls, admission: AdmissionController) -> "Line":
+        return cls(admission.queue_positions(), admission.estimates())
+
+
 def _colors(cluster: Cluster) -> dict[str, str]:
     """By the age of the queue, so that a new one changes no other's."""
     queues = sorted(cluster.all(kinds.CLUSTER_QUEUE), key=lambda q: (q["metadata"]["creationTimestamp"], uid_of(q)))
@@ -40,31 +53,32 @@ def _workloads(cluster: Cluster, *, ended: bool) -> list[Json]:
     return [workload for workload in ours if bool(true_condition(workload, status.FINISHED)) == ended]
 
 
-def _in_order(workloads: list[Json], positions: dict[str, int]) -> list[Json]:
+def _in_order(workloads: list[Json], line: Line) -> list[Json]:
     """Those that run, then the head of each queue, then the second of each, and last those on hold."""
 
     def place(workload: Json) -> tuple[float, int, str]:
-        position = 0 if status.admission_of(workload) else positions.get(uid_of(workload), math.inf)
+        position = 0 if status.admission_of(workload) else line.positions.get(uid_of(workload), math.inf)
         return position, -workload["spec"].get("priority", 0), workload["metadata"]["creationTimestamp"]
 
     return sorted(workloads, key=place)
 
 
-def _rows(cluster: Cluster, user: User, workloads: list[Json], positions: dict[str, int], now: float) -> list[Json]:
-    return [
-        access.shown_job(user, views.job_row(job, workload, now)) | {"position": positions.get(uid_of(workload))}
-        for workload in workloads
-        if (job := job_of(cluster, workload))
-    ]
+def _rows(cluster: Cluster, user: User, workloads: list[Json], line: Line, now: float) -> list[Json]:
+    def row(job: Json, workload: Json) -> Json:
+        start = line.estimates.get(uid_of(workload))
+        standing = {"position": line.positions.get(uid_of(workload)), "starts_in_s": start and start - now}
+        return access.shown_job(user, views.job_row(job, workload, now)) | standing
+
+    return [row(job, workload) for workload in workloads if (job := job_of(cluster, workload))]
 
 
-def overview(cluster: Cluster, user: User, positions: dict[str, int], now: float) -> Json:
+def overview(cluster: Cluster, user: User, line: Line, now: float) -> Json:
     active, colors, queues = _workloads(cluster, ended=False), _colors(cluster), views.queues(cluster)
     running = [workload for workload in active if status.admission_of(workload)]
-    waiting = _in_order([workload for workload in active if uid_of(workload) in positions], positions)
+    waiting = _in_order([workload for workload in active if uid_of(workload) in line.positions], line)
     held: defaultdict[str, list[tuple[str | None, Json]]] = defaultdict(list)
     for workload in running:
-        if (placement := placement_of(workload)) and (rows := _rows(cluster, user, [workload], {}, now)):
+        if (placement := placement_of(workload)) and (rows := _rows(cluster, user, [workload], line, now)):
             holder = rows[0] | {"color": colors[dig(workload, "status", "admission", "clusterQueue")]}
             for pod_set in workload["spec"]["podSets"]:
                 unnamed = [None] * requests(pod_set["template"]["spec"]).get(keys.GPU, 0)
@@ -77,7 +91,7 @@ def overview(cluster: Cluster, user: User, positions: dict[str, int], now: float
         "busy": sum(gpu.job is not None for node in nodes for gpu in node["gpus"]),
         "running": len(running),
         "waiting": len(waiting),
-        "next_up": _rows(cluster, user, waiting[:NEXT_UP], positions, now),
+        "next_up": _rows(cluster, user, waiting[:NEXT_UP], line, now),
         "tree": _cohort_tree(cluster, queues, colors),
         "scale": max((max(queue["guaranteed_gpus"], queue["used_gpus"]) for queue in queues), default=0) or 1,
     }
@@ -124,15 +138,15 @@ def _cohort_tree(cluster: Cluster, queues: list[Json], colors: dict[str, str]) -
     return branches(None)
 
 
-def jobs(cluster: Cluster, user: User, positions: dict[str, int], ended: bool, page: int, now: float) -> Json:
+def jobs(cluster: Cluster, user: User, line: Line, ended: bool, page: int, now: float) -> Json:
     found = _workloads(cluster, ended=ended)
     if ended:
         found.sort(key=lambda workload: status.since(workload, status.FINISHED) or 0, reverse=True)
     else:
-        found = _in_order(found, positions)
+        found = _in_order(found, line)
     last = max(1, math.ceil(len(found) / PAGE))
     page = min(page, last)
-    shown = _rows(cluster, user, found[(page - 1) * PAGE : page * PAGE], positions, now)
+    shown = _rows(cluster, user, found[(page - 1) * PAGE : page * PAGE], line, now)
     return {"jobs": shown, "total": len(found), "ended": ended, "number": page, "last": last}
 
 

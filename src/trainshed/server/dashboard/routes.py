@@ -12,8 +12,10 @@ from aiohttp.typedefs import Handler
 from trainshed.api.errors import ApiError, Forbidden, Unauthorized
 from trainshed.api.objects import Json
 from trainshed.cluster.interface import Cluster
+from trainshed.controllers.admission import AdmissionController
 from trainshed.server import access, views
 from trainshed.server.dashboard import pages, passes
+from trainshed.server.dashboard.pages import Line
 from trainshed.server.dashboard.passes import ROOT
 from trainshed.server.dashboard.rendering import job_url, render
 from trainshed.server.identity import User
@@ -40,8 +42,7 @@ class Backend:
     key_of: Callable[[str], bytes]
     """What a user's passes are signed with. Changing it signs them out."""
     user: Callable[[str], User | None]
-    positions: Callable[[], dict[str, int]]
-    why: Callable[[Json], Json]
+    admission: Callable[[], AdmissionController]
     order: Callable[[User, Json, Verb], Awaitable[None]]
     log: Callable[[str, str, str, int], Awaitable[bytes]]
     """The last lines of a container: from the namespace, the pod's name, the container's, and how many."""
@@ -109,14 +110,14 @@ class _Dashboard:
         return response
 
     async def overview(self, request: web.Request) -> web.Response:
-        facts = pages.overview(self._cluster, request[_USER], self._backend.positions(), time.time())
+        facts = pages.overview(self._cluster, request[_USER], Line.of(self._backend.admission()), time.time())
         return self._page(request, "overview", **facts)
 
     async def jobs(self, request: web.Request) -> web.Response:
         number = request.query.get("page", "1")
         page = max(1, int(number)) if number.isdecimal() and len(number) < 9 else 1
-        tab, positions = request.query.get("show", "active"), self._backend.positions()
-        facts = pages.jobs(self._cluster, request[_USER], positions, tab == "ended", page, time.time())
+        ended, line = request.query.get("show") == "ended", Line.of(self._backend.admission())
+        facts = pages.jobs(self._cluster, request[_USER], line, ended, page, time.time())
         return self._page(request, "jobs", **facts)
 
     def _named_job(self, request: web.Request) -> Json:
@@ -125,7 +126,8 @@ class _Dashboard:
 
     async def job(self, request: web.Request) -> web.Response:
         job, user = self._named_job(request), request[_USER]
-        detail, is_theirs = access.shown_job(user, self._backend.why(job)), access.controls(user, job)
+        detail = access.shown_job(user, views.why(self._cluster, job, self._backend.admission().why, time.time()))
+        is_theirs = access.controls(user, job)
         facts = pages.job(detail, request.query.get("pod"), time.time())
         logs = {}
         for container in facts["pod"]["containers"] if is_theirs and facts["pod"] else ():

@@ -1,0 +1,112 @@
+"""Prints the benchmarks as a table. Slurm is run beside us if it is installed, and Kueue's runner if it is given.
+
+make bench ARGS="--only machine --only scheduler"
+"""
+
+import argparse
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+
+from bench import latency, scenarios
+from tests.shed import opened
+
+HERE = Path(__file__).parent
+
+
+def row(work, ours, peer="not run"):
+    print(f"| {work} | {ours} | {peer} |", flush=True)
+
+
+def ms(seconds):
+    return f"{seconds * 1000:,.0f} ms"
+
+
+def megabytes(count):
+    return f"{count / 1e6:,.0f} MB"
+
+
+@contextmanager
+def server():
+    with tempfile.TemporaryDirectory() as folder, opened(Path(folder)) as shed:
+        yield shed.serve("--gpus", latency.GPUS)
+
+
+def slurm():
+    if os.geteuid() or not shutil.which("sbatch"):
+        return {}
+    command = [sys.executable, HERE / "slurm_baseline.py"]
+    return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+
+
+def machine(options):
+    peer = slurm()
+
+    def beside(work, measure, figure, name):
+        with server() as shed:
+            theirs = f"{name}: {ms(peer[figure]['median'])}" if peer else "not run"
+            row(work, ms(measure(shed)), theirs)
+
+    beside("`run -d` to process start", latency.run_to_start, "submit_to_start_sbatch", "`sbatch`")
+    beside("The same through the REST API", latency.rest_to_start, "submit_to_start_srun", "`srun`")
+    beside("Urgent job to start, with a preemption", latency.urgent_to_start, "urgent_to_start", "Slurm")
+    beside("300 trivial jobs on 8 GPUs, in one `apply`", latency.drain, "drain_array", "Slurm array")
+    beside("`jobs` with 30 jobs, over a bare interpreter", latency.listing_overhead, "status_command", "`squeue`")
+    with server() as shed:
+        share, memory = latency.idle(shed)
+        theirs = f"Slurm: {megabytes(peer['idle_memory_mib']['rss'] * 2**20)}" if peer else "not run"
+        row("Idle server", f"{share:.1%} of a core, {megabytes(memory)}", theirs)
+
+
+def _scenario(work, run):
+    with server() as shed:
+        result, process = run(shed.kubeconfig()), psutil.Process(shed.server.pid)
+        waits = ", ".join(f"{name} {wait:.1f} s" for name, wait in sorted(result.mean_waits.items()))
+        cost = f"{latency.cpu_seconds(process):.0f} CPU s, {megabytes(latency.peak_memory(process))}"
+        row(work, f"{result.seconds:.0f} s, {result.workloads / result.seconds:,.0f} a second; {cost}; waits: {waits}")
+
+
+def baseline(options):
+    if not options.kueue_runner:
+        return _scenario("Kueue's baseline, embedded", lambda config: scenarios.drive(config, scenarios.BASELINE))
+    generator = options.kueue_tree / "test/performance/scheduler/configs/baseline/generator.yaml"
+    return _scenario(
+        "Kueue's baseline, embedded, with Kueue's runner",
+        lambda config: scenarios.run_kueue_runner(options.kueue_runner, options.kueue_tree, generator, config),
+    )
+
+
+def large_scale(options):
+    _scenario("Kueue's large-scale, embedded", lambda config: scenarios.drive(config, scenarios.LARGE_SCALE))
+
+
+def scheduler(options):
+    printed = subprocess.check_output([sys.executable, HERE / "scheduler_events.py"], text=True)
+    _, _, median, p99, _ = printed.splitlines()[-1].split()
+    row("One scheduler event: 5,000 nodes, 1,000 queues, 100,000 waiting", f"median {median} ms, p99 {p99} ms", "")
+
+
+PARTS = {"machine": machine, "baseline": baseline, "large-scale": large_scale, "scheduler": scheduler}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--only", action="append", choices=PARTS)
+    parser.add_argument("--kueue-runner", type=Path, help="the binary of Kueue's test/performance/scheduler/runner")
+    parser.add_argument("--kueue-tree", type=Path, help="Kueue's source tree, in which that runner has to start")
+    options = parser.parse_args()
+    if bool(options.kueue_runner) != bool(options.kueue_tree):
+        parser.error("--kueue-runner and --kueue-tree go together")
+    print("| Work | Trainshed | Peer |\n|---|---|---|")
+    for name in options.only or PARTS:
+        PARTS[name](options)
+
+
+main()
