@@ -18,7 +18,7 @@ def cramped(tmp_path):
     command = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, tmp_path / "home"]
     with (
         subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder,
-        opened(tmp_path, faults_expected=True) as shed,
+        opened(tmp_path) as shed,
     ):
         assert holder.stdout.readline() == b"mounted\n"
         shed.prefix = ["nsenter", f"-t{holder.pid}", "-U", "-m", "--preserve-credentials", f"--wd={shed.folder}"]
@@ -65,6 +65,19 @@ def test_r7_a_full_disk_fails_a_submission_clearly_and_harms_nothing(cramped):
     shed.touch("go")
     shed("run", "--name", "refused", "--gpus", 8, "--", "true")
     assert [len(starts(shed, name)) for name in ("lives", "ends", "waits")] == [1, 1, 1]
+
+
+def test_r7_a_cancel_that_could_not_be_stored_stops_nothing(cramped):
+    cramped.submit("lives", counted("lives", until("go")))
+    cramped.until("lives", "Running")
+    fill(cramped.home / "filler")
+
+    assert "nothing was stored" in cramped("cancel", "lives", code=1).stderr
+
+    cramped.server.wait()
+    (cramped.home / "filler").unlink()
+    cramped.touch("go")
+    cramped("wait", "lives")
 
 
 def test_r7_a_last_write_that_was_cut_short_loses_only_itself(shed):

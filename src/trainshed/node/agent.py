@@ -15,6 +15,7 @@ from pathlib import Path
 import psutil
 
 from trainshed.api import keys
+from trainshed.api.errors import StorageFailed
 from trainshed.api.kinds import POD, VOLUME_CLAIM, WORKLOAD
 from trainshed.api.objects import (
     Json,
@@ -133,6 +134,8 @@ class Agent:
     async def _see_through(self, live: _Live) -> None:
         try:
             report = await self._outcome(live)
+        except StorageFailed:
+            return  # The server is ending through no fault of the pod's, and the next one adopts it.
         except Exception as error:
             log.exception("could not run pod %s", name_of(live.pod))
             report = await self._clear_up(live.pod, Report(reason="StartError", message=str(error)))
