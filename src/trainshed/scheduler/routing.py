@@ -8,6 +8,7 @@ from trainshed.scheduler.lines import Shape
 from trainshed.scheduler.matching import selects
 from trainshed.scheduler.nodes import room
 from trainshed.scheduler.policies import line_for
+from trainshed.scheduler.pools import slots
 from trainshed.scheduler.queues import ClusterQueue
 from trainshed.scheduler.reasons import (
     Inactive,
@@ -138,8 +139,7 @@ def _reserve_at(state: State, workload: Workload, queue: ClusterQueue) -> int | 
     A pool's policy has its own rules about who may pass whom.
     """
     spec, patience = workload.spec, state.settings.reserve_after
-    gpus = sum(pod_set.count * pod_set.requests.get(state.settings.gpu, 0) for pod_set in spec.pod_sets)
-    if patience is None or gpus < 2 or queue.spec.policy:
+    if patience is None or slots(spec, state.settings.gpu) < 2 or queue.spec.policy:
         return None
     return max(workload.waiting_since + patience, queue.preempts_from(spec))
 
