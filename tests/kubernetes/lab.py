@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager
+from datetime import datetime
 from functools import cache
 from pathlib import Path
 
@@ -59,6 +60,12 @@ def with_host_python(spec):
     return spec
 
 
+def refusals(log, outages):
+    """An API server that is starting forbids everything until it has read the roles, which is no fault of ours."""
+    times = (datetime.fromisoformat(json.loads(line)["time"]) for line in log.splitlines() if "forbidden" in line)
+    return [at for at in times if not any(began <= at.timestamp() <= ended for began, ended in outages)]
+
+
 @contextmanager
 def operator_pods(cluster, *arguments, replicas=1, configuration=None):
     """All that `trainshed manifests` prints, changed only in where the Deployment finds its program and options."""
@@ -84,7 +91,7 @@ def operator_pods(cluster, *arguments, replicas=1, configuration=None):
         eventually(lambda: "ready: leading" in logs(), logs)
         cluster.kubectl("rollout", "status", *HOME, "deployment/trainshed")
         yield
-        assert "Traceback" not in logs() and "forbidden" not in logs(), logs()
+        assert "Traceback" not in logs() and not refusals(logs(), cluster.outages), logs()
     finally:
         cluster.kubectl("delete", *HOME, "deployment/trainshed", "--cascade=foreground", "--ignore-not-found")
 

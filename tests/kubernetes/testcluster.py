@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 import sys
+import time
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -20,6 +21,7 @@ class Cluster:
     def __init__(self, folder):
         self.folder = folder
         self.kubeconfig = folder / "kubeconfig"
+        self.outages = []
         self._access = credentials.load(str(self.kubeconfig))
 
     def kubectl(self, *arguments, input=None, check=True):
@@ -61,7 +63,9 @@ class Cluster:
                 process.terminate()
 
     def restart_api_server(self):
+        began = time.time()
         subprocess.run([sys.executable, SCRIPT, "restart", self.folder], check=True)
+        self.outages.append((began, time.time() + 5))  # Its last refusals are logged a moment later.
 
     @contextmanager
     def frozen(self, node, program):
