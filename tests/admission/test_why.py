@@ -8,6 +8,8 @@ from trainshed.api import keys, kinds
 from trainshed.controllers import teams
 from trainshed.controllers.feasibility import Feasibility
 
+NO_ESTIMATE = "No estimated start: it waits for jobs that have no time limit and report no progress."
+
 
 def made_by_the_command(**guarantees):
     """Queues as `trainshed queue create` leaves them, on one box with 8 GPUs."""
@@ -41,9 +43,10 @@ async def test_it_says_what_is_short_who_holds_it_what_is_ahead_and_what_would_h
         "It would start if submitted with --priority high.",
         "With a guarantee of 6 GPUs, queue vision could take them from other queues: "
         "trainshed queue set vision --gpus 6",
+        NO_ESTIMATE,
     ]
     assert full_box.message("vit") == full_box.why("vit")[0] == full_box.events("vit")[0]["message"]
-    assert "lower other queues' guarantees by 2, then trainshed queue set vision --gpus 8" in full_box.why("large")[-1]
+    assert "lower other queues' guarantees by 2, then trainshed queue set vision --gpus 8" in full_box.why("large")[-2]
 
 
 async def test_a_borrower_learns_which_owners_use_their_own(lab):
@@ -77,7 +80,7 @@ async def test_it_says_so_when_only_waiting_will_help(lab):
 
 async def test_the_command_that_it_suggests_starts_the_job(full_box):
     await full_box.apply(job("vit", "vision", 4))
-    gpus = int(full_box.why("vit")[-1].rpartition("--gpus ")[2])
+    gpus = int(full_box.why("vit")[-2].rpartition("--gpus ")[2])
 
     await full_box.apply(made_by_the_command(vision=gpus, speech=2, default=0))
     await full_box.release("sweep")
@@ -135,6 +138,7 @@ async def test_s4_fragmentation_is_named(lab):
         "Some nodes are ruled out: 1 cordoned or not ready.",
         "In use by a (3 GPUs) and b (3 GPUs).",
         "It can start when enough of that is freed: as jobs end, or are held or cancelled.",
+        NO_ESTIMATE,
     ]
 
 
@@ -150,6 +154,7 @@ async def test_flavors_are_named_only_where_there_is_a_choice(lab):
         "It can never have more than 2 GPUs (t4).",
         "It does not tolerate the taint spot:NoSchedule of flavor spot.",
         "It would start if queue vision were guaranteed 7 GPUs (a100): raise the ClusterQueue's nominalQuota.",
+        NO_ESTIMATE,
     ]
 
 
@@ -157,11 +162,12 @@ async def test_a_strict_queue_names_its_head(lab):
     waiters = [workload(name, "vision", gpus) for name, gpus in (("a", 3), ("b", 3), ("c", 1))]
     await lab.start(flavor(), queue("vision", 4, queueingStrategy="StrictFIFO"), waiters)
 
-    assert lab.why("b")[-1].endswith("were guaranteed 6 GPUs: trainshed queue set vision --gpus 6")
+    assert lab.why("b")[-2].endswith("were guaranteed 6 GPUs: trainshed queue set vision --gpus 6")
     assert lab.why("c") == [
         "Waiting its turn in queue vision.",
         "b has to start first.",
         "It would start at priority 1.",
+        NO_ESTIMATE,
     ]
 
 
@@ -174,6 +180,7 @@ async def test_a_cap_names_the_jobs_that_fill_it(lab):
         "3 GPUs held by ada: a.",
         "An administrator can raise the cap: "
         "kubectl annotate --overwrite clusterqueue vision trainshed.dev/max-gpus-per-user=5",
+        NO_ESTIMATE,
     ]
 
 
