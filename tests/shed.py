@@ -151,6 +151,7 @@ class Shed:
         if self.server:
             self.server.kill()
             self.server.communicate()
+            self.server = None
         # Stop each pod through its own supervisor, as the server would.
         for folder in self.home.glob("pods/*"):
             descriptor = os.open(folder, os.O_PATH)

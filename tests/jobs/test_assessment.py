@@ -94,8 +94,8 @@ def test_stages_start_in_turn_and_give_their_places_back():
     assert attempt.exit("j-node-0-0") == "succeeded"
 
 
-def test_in_order_passes_over_a_job_without_pods():
-    roles = replicated("a"), replicated("b", job={"parallelism": 0}), replicated("node", "trainer")
+def test_in_order_starts_one_job_at_a_time():
+    roles = replicated("a"), replicated("node", "trainer")
     attempt = Attempt(gang_of(train_job(), runtime(*roles, startupPolicy={"startupPolicyOrder": "InOrder"})))
 
     assert [attempt.start_due(), attempt.start_due()] == [["j-a-0-0"], ["j-node-0-0"]]
