@@ -53,6 +53,7 @@ def test_the_sdk_lists_a_job_that_asked_only_for_memory(api, client):
     api.shed("run", "--name", "memory-only", "--memory", "64Mi", "--", "true")
 
     assert {job.name: job.status for job in client.list_jobs()}["memory-only"] == "Complete"
+    client.delete_job("memory-only")
 
 
 def report_and_wait():

@@ -70,7 +70,7 @@ class Story:
         elif job["state"] == "Queued" and job["message"] and ("waits", number) not in self._said:
             explanation = self._client.why(f"{job['kind']}/{job['name']}")
             if explanation := explanation["explanation"]:
-                self._once("waits", number, explanation["summary"])
+                self._once("waits", number, f"{job['name']} is waiting. {explanation['summary']}")
 
     def tell_attempts(self, job: Json) -> None:
         for attempt in job["attempts"][self._told :]:

@@ -9,7 +9,7 @@ from msgspec import Struct, structs
 from trainshed.api import duration, keys
 from trainshed.api.objects import Json, timestamp
 from trainshed.scheduler import effects, reasons
-from trainshed.scheduler.reasons import Wait
+from trainshed.scheduler.reasons import AwaitingMachines, Wait
 from trainshed.scheduler.reports import Outlook
 from trainshed.scheduler.specs import Admission, Cell, ResourceGroup
 from trainshed.translate import evictions, status, words
@@ -61,6 +61,8 @@ def with_estimate(
 ) -> Explanation:
     """`estimates` is costly, and is called only for a workload that waits for others to end."""
     if told.outlook is None or told.outlook.wait not in _IN_LINE:
+        return told
+    if isinstance(told.outlook.reason, AwaitingMachines):  # Which no job's end brings any nearer.
         return told
     known, uid = estimates(), speaker.spec.uid
     start = known.get(uid)
