@@ -20,18 +20,33 @@ def browser_of(shed):
     return client
 
 
+def signed_in(shed):
+    browser = browser_of(shed)
+    return browser, browser.get(shed("dashboard", "--url").stdout.strip()).headers["Location"]
+
+
+def test_a_log_shows_the_end_of_a_long_progress_bar(shared_shed):
+    shared_shed("run", "--name", "bar", "--", "sh", "-c", r"seq 400000 | tr '\n' '\r'")
+    browser, seat = signed_in(shared_shed)
+
+    assert "<pre>400000</pre>" in browser.get(f"{seat}jobs/default/trainjob/bar").text
+
+
 def test_the_dashboard_needs_a_sign_in_that_opens_nothing_else_and_can_be_revoked(shed):
     browser, link = browser_of(shed), shed("dashboard", "--url").stdout.strip()
-    pages = ("", "/", "/jobs", "/pools", "/usage", "/jobs/default/trainjob/x")
+    pages = ("", "/", "/a/", "/a/jobs", "/a/pools", "/a/usage", "/a/jobs/default/trainjob/x")
 
     assert {browser.get(f"/dashboard{page}").status_code for page in pages} == {401}
     assert browser.get(link[:-1] + "x").status_code == 401
-    assert browser.get(link, follow_redirects=True).status_code == 200
+    overview = browser.get(link, follow_redirects=True).raise_for_status().url
+    # Another user's server on this host could ask for any path that it can guess.
+    assert "cookie" not in browser.build_request("GET", "/dashboard/").headers
+    assert "cookie" in browser.build_request("GET", overview).headers
     cookie = {"Cookie": "; ".join(f"{name}={value}" for name, value in browser.cookies.items())}
     assert {browser.get(path, headers=cookie).status_code for path in ("/api/v1/secrets", "/metrics")} == {401}
 
     shed("kubeconfig", "--revoke")
-    assert (browser.get("/dashboard/").status_code, browser.get(link).status_code) == (401, 401)
+    assert (browser.get(overview).status_code, browser.get(link).status_code) == (401, 401)
 
 
 def test_a_link_expires_and_is_no_session():
@@ -44,8 +59,8 @@ def test_a_link_expires_and_is_no_session():
 
 def test_another_site_cannot_act_through_a_signed_in_browser(shared_shed):
     shared_shed.submit("target", "sleep 600")
-    browser, job = browser_of(shared_shed), "/dashboard/jobs/default/trainjob/target"
-    browser.get(shared_shed("dashboard", "--url").stdout.strip())
+    browser, seat = signed_in(shared_shed)
+    job = f"{seat}jobs/default/trainjob/target"
 
     assert [browser.post(f"{job}/cancel", data=form).status_code for form in ({}, {"token": "é"})] == [403, 403]
     assert browser.get(f"{job}/cancel").status_code == 405

@@ -100,9 +100,10 @@ def test_each_replica_serves_metrics_and_a_dashboard_from_which_a_job_is_cancell
             cluster.forwarded(keys.SYSTEM_NAMESPACE, replica, REPORT_PORT) as address,
             httpx.Client(base_url=f"https://{address}", verify=False, trust_env=False, timeout=60) as browser,
         ):
-            page = f"/dashboard/jobs/{lab.namespace}/TrainJob/{name}"
-            assert browser.get(page).status_code == 401
-            assert name in browser.get(link.raw_path.decode(), follow_redirects=True).text
+            assert browser.get("/dashboard/").status_code == 401
+            overview = browser.get(link.raw_path.decode(), follow_redirects=True)
+            assert name in overview.text
+            page = f"{overview.url.path}jobs/{lab.namespace}/TrainJob/{name}"
             shown = browser.get(page).text
             assert "six times seven is 42" in shown
             browser.post(f"{page}/cancel", data={"token": re.search(r'name="token" value="(.+?)"', shown)[1]})

@@ -99,6 +99,9 @@ class ProvisioningController:
             supplier = await self._supplier(pool, settings)
             listing = await supplier.list()
         except ProviderError as error:
+            if is_deleting(pool) and not (before.machines or requested):  # Nothing of its own can be out there.
+                await self._let_go(pool)
+                return
             failed = before.failed(f"cannot list the machines: {error}", self._now())
             await self._record(pool, settings, failed, requested, before)
             return

@@ -14,7 +14,6 @@ from trainshed.cluster.interface import Key
 from trainshed.cluster.kubernetes.cluster import KubernetesCluster
 from trainshed.controllers.admission import AdmissionController
 from trainshed.controllers.workloads import workload_of
-from trainshed.server.dashboard.local import LONGEST_LOG
 from trainshed.server.dashboard.routes import Backend, Verb
 from trainshed.server.identity import User
 
@@ -29,7 +28,7 @@ async def backend(cluster: KubernetesCluster, admission: Callable[[], AdmissionC
             await cluster.modify(WORKLOAD, workload, lambda w: w | {"spec": w["spec"] | {"active": verb == "release"}})
 
     async def log(namespace: str, pod: str, container: str, lines: int) -> bytes:
-        query = {"container": container, "tailLines": str(lines), "limitBytes": str(LONGEST_LOG)}
+        query = {"container": container, "tailLines": str(lines)}
         try:
             found = cluster.connection.lines(f"{POD.path(namespace, pod)}/log", query, silence=5)
             return b"\n".join([line async for line in found])

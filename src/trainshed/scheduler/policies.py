@@ -100,7 +100,8 @@ class Group:
 
 
 def group_key(spec: WorkloadSpec) -> Hashable:
-    return (spec.namespace, spec.share.group) if spec.share.group else spec.uid
+    """The user is part of it, or anyone could join another's group and lower its weight."""
+    return (spec.namespace, spec.user, spec.share.group) if spec.share.group else spec.uid
 
 
 def _age(spec: WorkloadSpec) -> Age:

@@ -74,4 +74,6 @@ def embedded_notes(pool: Json) -> list[str]:
     fields = pool["spec"]
     unused = [field for field in ("provisioner", "gangScheduler") if field in fields]
     notes = [f"spec.{field} has no effect here: this server runs jobs on its own machine" for field in unused]
+    if "provisioner" in unused:
+        notes.append(f"pool {name_of(pool)} gets no machine here; to run its jobs, remove spec.provisioner")
     return notes + support.notes({"spec": {"taskDefaults": fields.get("taskDefaults", {})}})

@@ -4,12 +4,11 @@ from trainshed.api.kinds import POD
 from trainshed.api.objects import Json
 from trainshed.cluster.store import Store
 from trainshed.controllers.admission import AdmissionController
+from trainshed.server.dashboard.pages import LONGEST_LOG
 from trainshed.server.dashboard.routes import Backend, Verb
 from trainshed.server.desk import Desk
 from trainshed.server.identity import Identities, User
 from trainshed.server.rest import Logs
-
-LONGEST_LOG = 1 << 20
 
 
 def backend(store: Store, identities: Identities, admission: AdmissionController, desk: Desk, logs: Logs) -> Backend:
@@ -22,10 +21,11 @@ def backend(store: Store, identities: Identities, admission: AdmissionController
     async def log(namespace: str, name: str, container: str, lines: int) -> bytes:
         if (pod := store.get(POD, name, namespace)) is None:
             return b""
-        chunks = logs(
-            pod, container, follow=False, tail_lines=lines, since=None, timestamps=False, limit_bytes=LONGEST_LOG
-        )
-        return b"".join([chunk async for chunk in chunks])
+        chunks = logs(pod, container, follow=False, tail_lines=lines, since=None, timestamps=False, limit_bytes=None)
+        end = b""  # A progress bar makes one line of any length.
+        async for chunk in chunks:
+            end = (end + chunk)[-LONGEST_LOG:]
+        return end
 
     # Signing with the user's own token means that revoking it signs their browsers out too.
     return Backend(store, identities.token_of, identities.user, lambda: admission, order, log, store.durable)

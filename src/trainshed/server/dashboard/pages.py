@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from trainshed.api import keys, kinds
+from trainshed.api import keys, kinds, quantity
 from trainshed.api.objects import Json, dig, labels_of, name_of, seconds_of, true_condition, uid_of
 from trainshed.api.placement import placement_of
 from trainshed.api.pods import requests
@@ -28,7 +28,7 @@ PERIODS = {"day": 86400, "week": 7 * 86400, "month": 30 * 86400}
 STEPS = 96
 
 _ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
-_LONGEST_LOG = 64 << 10
+LONGEST_LOG = 64 << 10
 
 
 class Line(NamedTuple):
@@ -127,15 +127,27 @@ def _cohort_tree(cluster: Cluster, queues: list[Json], colors: dict[str, str]) -
 
     def cohort(name: str) -> Json:
         members, own = branches(name), teams.guarantee(cohorts.get(name, {}))
-        # Borrowing draws first on what nobody is guaranteed, and then on each idle guarantee in proportion.
-        idle = [max(0, member["guaranteed_gpus"] - member["used_gpus"]) for member in members]
-        on_loan = max(0, sum(max(0, m["used_gpus"] - m["guaranteed_gpus"]) for m in members) - own)
-        for member, spare in zip(members, idle, strict=True):
-            member["lent_gpus"] = min(spare, round(spare * on_loan / sum(idle), 1)) if spare else 0
         totals = {field: sum(member[field] for member in members) for field in ("guaranteed_gpus", "used_gpus")}
         return totals | {"name": name, "members": members, "guaranteed_gpus": totals["guaranteed_gpus"] + own}
 
-    return branches(None)
+    def lendable(branch: Json) -> int:
+        holder = cluster.get(kinds.COHORT if "members" in branch else kinds.CLUSTER_QUEUE, branch["name"]) or {}
+        limit = sum(quantity.parse(q.get("lendingLimit", 2**31), keys.GPU) for q in teams.gpu_quotas(holder))
+        idle = max(0, branch["guaranteed_gpus"] - branch["used_gpus"])
+        return int(min(idle, limit) if teams.gpu_quotas(holder) else idle)
+
+    def lend(branch: Json, outward: float) -> None:
+        """Borrowing draws first on what nobody is guaranteed, and then on each idle guarantee in proportion."""
+        branch["lent_gpus"], members = round(outward, 1), branch.get("members", [])
+        idle, own = list(map(lendable, members)), teams.guarantee(cohorts.get(branch["name"], {}))
+        borrowed = sum(max(0, member["used_gpus"] - member["guaranteed_gpus"]) for member in members)
+        for member, spare in zip(members, idle, strict=True):
+            lend(member, spare and min(spare, spare * max(0, borrowed + outward - own) / sum(idle)))
+
+    roots = branches(None)
+    for root in roots:
+        lend(root, 0)
+    return roots
 
 
 def jobs(cluster: Cluster, user: User, line: Line, ended: bool, page: int, now: float) -> Json:
@@ -167,7 +179,7 @@ def job(detail: Json, pod_name: str | None, now: float) -> Json:
 
 def as_shown_by_a_terminal(data: bytes) -> str:
     """Without colours, and with only the last drawing of a progress bar."""
-    lines = _ESCAPES.sub("", data[-_LONGEST_LOG:].decode(errors="replace")).split("\n")
+    lines = _ESCAPES.sub("", data[-LONGEST_LOG:].decode(errors="replace")).split("\n")
     return "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in lines)
 
 

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 def job_url(job: Json) -> str:
     steps = (job["namespace"], job["kind"].lower(), job["name"])
-    return f"{ROOT}/jobs/" + "/".join(quote(step, safe="") for step in steps)
+    return "/jobs/" + "/".join(quote(step, safe="") for step in steps)
 
 
 def render(page: str, **facts: object) -> str:
@@ -32,6 +32,6 @@ def _templates() -> "jinja2.Environment":
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals["root"] = ROOT
+    environment.globals |= {"root": ROOT, "static": f"{ROOT}/static"}
     environment.filters |= {"job_url": job_url, "span": duration.brief}
     return environment

@@ -53,19 +53,18 @@ class Backend:
 def application(backend: Backend) -> web.Application:
     """To be mounted at ROOT. It does its own signing in."""
     dashboard = _Dashboard(backend)
-    job = "/jobs/{namespace}/{kind}/{name}"
+    job = "/{seat}/jobs/{namespace}/{kind}/{name}"
     app = web.Application(middlewares=[dashboard.guard])
     app.add_routes(
         [
-            web.get("", dashboard.overview),
-            web.get("/", dashboard.overview),
+            web.static("/static", Path(__file__).with_name("static"), name="static"),
             web.get("/sign-in", dashboard.sign_in, name="entrance"),
-            web.get("/jobs", dashboard.jobs),
+            web.get("/{seat}/", dashboard.overview),
+            web.get("/{seat}/jobs", dashboard.jobs),
             web.get(job, dashboard.job),
             web.post(job + "/{verb:hold|release|cancel}", dashboard.order),
-            web.get("/pools", dashboard.pools),
-            web.get("/usage", dashboard.usage),
-            web.static("/static", Path(__file__).with_name("static"), name="static"),
+            web.get("/{seat}/pools", dashboard.pools),
+            web.get("/{seat}/usage", dashboard.usage),
         ]
     )
     return app
@@ -93,19 +92,28 @@ class _Dashboard:
             return user
         raise Unauthorized(("This link has expired. " if purpose == "link" else "") + _SIGN_IN)
 
+    def _seat(self, user: User) -> str:
+        """Where this user's pages are, and the only path to which their cookie is sent.
+
+        Cookies go to every port of a host. Another user's local server cannot guess this path, so it never gets one.
+        """
+        return f"{ROOT}/{passes.signature(self._backend.key_of(user.name), 'seat', user.name)[:24]}"
+
     def _form_token(self, request: web.Request) -> str:
-        """Cookies go to every port of a host, so another user's local page is the same site. It cannot read this."""
+        """Another user's page on this host is the same site to a browser. It cannot read this."""
         return passes.signature(self._backend.key_of(request[_USER].name), "form", request.cookies[_cookie(request)])
 
     def _page(self, request: web.Request, name: str, **facts: object) -> web.Response:
-        return _html(render(name, user=request[_USER], form_token=self._form_token(request), **facts))
+        user = request[_USER]
+        return _html(render(name, user=user, root=self._seat(user), form_token=self._form_token(request), **facts))
 
     async def sign_in(self, request: web.Request) -> web.Response:
         user = self._viewer("link", request.query.get("pass", ""))
         session = passes.issue("session", user.name, self._backend.key_of(user.name), time.time())
-        response, lifetime = _redirect(f"{ROOT}/"), passes.LIFETIMES["session"]
+        seat = self._seat(user)
+        response, lifetime = _redirect(f"{seat}/"), passes.LIFETIMES["session"]
         response.set_cookie(
-            _cookie(request), session, max_age=lifetime, path=ROOT, secure=True, httponly=True, samesite="Lax"
+            _cookie(request), session, max_age=lifetime, path=seat, secure=True, httponly=True, samesite="Lax"
         )
         return response
 
@@ -141,7 +149,7 @@ class _Dashboard:
         job = self._named_job(request)
         verb: Verb = request.match_info["verb"]  # type: ignore[assignment]
         await self._backend.order(request[_USER], job, verb)
-        return _redirect(job_url(views.job_row(job, None, time.time())))
+        return _redirect(self._seat(request[_USER]) + job_url(views.job_row(job, None, time.time())))
 
     async def pools(self, request: web.Request) -> web.Response:
         return self._page(request, "pools", **pages.pools(self._cluster, request[_USER]))
