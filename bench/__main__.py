@@ -15,7 +15,7 @@ from pathlib import Path
 
 import psutil
 
-from bench import latency, scenarios
+from bench import dashboard, latency, scenarios
 from tests.shed import opened
 
 HERE = Path(__file__).parent
@@ -93,7 +93,19 @@ def scheduler(options):
     row("One scheduler event: 5,000 nodes, 1,000 queues, 100,000 waiting", f"median {median} ms, p99 {p99} ms", "")
 
 
-PARTS = {"machine": machine, "baseline": baseline, "large-scale": large_scale, "scheduler": scheduler}
+def pages(options):
+    with server() as shed:
+        costs = ", ".join(f"{name} {ms(cost)}" for name, cost in dashboard.page_costs(shed).items())
+        row("A dashboard page with 10,000 jobs, in server CPU", costs, "")
+
+
+PARTS = {
+    "dashboard": pages,
+    "machine": machine,
+    "baseline": baseline,
+    "large-scale": large_scale,
+    "scheduler": scheduler,
+}
 
 
 def main():

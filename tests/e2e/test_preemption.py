@@ -160,14 +160,15 @@ def test_s7_a_gang_is_evicted_whole(shed):
 
 
 def test_s12_a_preemption_spends_no_retry_and_waiting_spends_no_time(shed):
-    shed.submit("limited", FOREVER, "--gpus", 8, "--time", "6s")
-    eventually(lambda: shed.job("limited")["run_time_s"] > 2)
+    shed.submit("limited", FOREVER, "--gpus", 8, "--time", "16s")
+    eventually(lambda: shed.job("limited")["run_time_s"] > 6)
 
-    shed("run", "--gpus", 8, "--priority", "high", "--", "sleep", 6)
+    shed("run", "--gpus", 8, "--priority", "high", "--", "sleep", 11)
 
     job = shed.until("limited", "Failed", preemptions=1, retries=0)
     assert [attempt["outcome"] for attempt in job["attempts"]] == ["Preempted", "TimedOut"]
-    assert 5 <= job["run_time_s"] < 8
+    # Each attempt is counted in whole seconds. Counting the wait would give about 7, and starting afresh over 22.
+    assert 14 <= job["run_time_s"] < 20
 
 
 def test_p2_a_job_that_ignores_sigterm_is_killed_after_its_grace(shed):
