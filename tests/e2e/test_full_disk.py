@@ -24,6 +24,18 @@ def cramped(tmp_path):
         shed.prefix = ["nsenter", f"-t{holder.pid}", "-U", "-m", "--preserve-credentials", f"--wd={shed.folder}"]
         shed.home = Path(f"/proc/{holder.pid}/root{shed.home}")
         yield shed.serve("--gpus", 8, "--cpus", 16)
+        (shed.home / "filler").unlink(missing_ok=True)  # A supervisor does not end until it can say so on the disk.
+
+
+def settle(shed):
+    """Events and queues' status are written a little later, and must not be what meets the full disk."""
+    api, versions = shed.api(), []
+
+    def quiet():
+        versions.append(api.get("/api/v1/namespaces").json()["metadata"]["resourceVersion"])
+        return len(versions) > 150 and versions[-1] == versions[-150]
+
+    eventually(quiet)
 
 
 def fill(path):
@@ -39,6 +51,7 @@ def test_r7_a_full_disk_fails_a_submission_clearly_and_harms_nothing(cramped):
     shed.submit("waits", counted("waits", "true"), "--gpus", 8)
     for name in ("lives", "ends"):
         shed.until(name, "Running")
+    settle(shed)
     fill(filler)
 
     complaints = [shed("run", "-d", "--name", "refused", "--", "true", code=1).stderr]
@@ -70,6 +83,7 @@ def test_r7_a_full_disk_fails_a_submission_clearly_and_harms_nothing(cramped):
 def test_r7_a_cancel_that_could_not_be_stored_stops_nothing(cramped):
     cramped.submit("lives", counted("lives", until("go")))
     cramped.until("lives", "Running")
+    settle(cramped)
     fill(cramped.home / "filler")
 
     assert "nothing was stored" in cramped("cancel", "lives", code=1).stderr

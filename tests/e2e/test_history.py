@@ -14,6 +14,7 @@ def test_a_reported_checkpoint_chooses_the_victim_and_the_history_replays(shed, 
     saving = "from trainshed import training; import time; training.checkpoint_saved(); time.sleep(600)"
     shed("run", "-d", "--name", "saver", "--gpus", 1, "--grace", "1s", "--", sys.executable, "-c", saving)
     eventually(lambda: [a for a in shed.json("why", "saver")["attempts"] if a["checkpoint_saved"]])
+    eventually(lambda: shed.job("saver")["run_time_s"] > 1)  # Kueue tells who is newest by whole seconds.
     shed.submit("newest", "sleep 600", "--gpus", 7, "--time", "1h")
     shed.until("newest", "Running")
 

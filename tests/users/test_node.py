@@ -101,11 +101,11 @@ def test_p4_a_gpu_that_is_busy_or_unhealthy_is_skipped_and_reported(unstarted, c
     api = unstarted.serve().api()
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as outsider:
         replace_file(tmp_path / first, json.dumps({"pids": [outsider.pid]}).encode())
-        for name in ("one", "two"):
-            unstarted.submit(name, f"echo $CUDA_VISIBLE_DEVICES > {name}; sleep 600", "--gpus", 1)
 
+        unstarted.submit("one", "echo $CUDA_VISIBLE_DEVICES > one; sleep 600", "--gpus", 1)
         assert unstarted.read("one") == second
-        assert f"GPU {first} is busy with process {outsider.pid}" in unstarted("nodes").stdout
+        eventually(lambda: f"GPU {first} is busy with process {outsider.pid}" in unstarted("nodes").stdout)
+        unstarted.submit("two", "echo $CUDA_VISIBLE_DEVICES > two; sleep 600", "--gpus", 1)
         assert unstarted.job("two")["state"] == "Queued"
         assert outsider.poll() is None
         replace_file(tmp_path / first, json.dumps({"ecc": 1, "pids": [outsider.pid]}).encode())
