@@ -85,3 +85,15 @@ def test_determineds_default_pool_takes_the_place_of_the_built_in_queue(shed):
 
     shed.until("whole", "Succeeded", queue="default")
     assert [pool["name"] for pool in shed.json("pools")] == ["default"]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_neither_import_takes_the_default_queue_from_the_other(shed, order):
+    imports = [run("determined", corpus_text("determined/priority.devcluster.yaml")), run("yunikorn", TEAMS)]
+    first, second = imports[::order]
+    shed.apply(first.text)
+
+    refusal = shed.apply(second.text, code=1).stderr
+
+    assert {1: "belongs to the pool default", -1: 'is named "default" already'}[order] in refusal
+    shed("run", "--gpus", 8, "--", "true")

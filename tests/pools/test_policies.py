@@ -112,6 +112,17 @@ def test_a_full_pool_rebalances_by_weight_up_to_a_groups_cap(cap, expected):
     assert len(pool.evictions) == expected["b"]
 
 
+def test_a_namesake_group_of_another_user_has_a_share_and_a_weight_of_its_own():
+    pool = Pool(8, policy=Policy.FAIR_SHARE)
+    for user, weight in (("ada", 3 * WHOLE_WEIGHT), ("bob", WHOLE_WEIGHT)):
+        for n in range(8):
+            pool.submit(f"{user}{n}", "p", 1, share=specs.ShareSpec("sweep", weight=weight), user=user)
+
+    pool.settle()
+
+    assert Counter(name[:3] for name in pool.running) == {"ada": 6, "bob": 2}
+
+
 def test_the_pools_slot_cap_holds_though_gpus_are_idle():
     pool = Pool(8, policy=Policy.FAIR_SHARE, max_slots=2)
     pool.sweep("a", 3, max_slots=5)

@@ -12,6 +12,7 @@ from trainshed.api import documents, keys, kinds
 from trainshed.api.objects import condition, dig, with_metadata
 from trainshed.controllers import pools
 from trainshed.controllers.feasibility import Feasibility
+from trainshed.controllers.machines import LISTING_LAG
 from trainshed.controllers.provisioning import PERIOD, PROVISIONING, ProvisioningController
 from trainshed.server.pools import listing
 from trainshed.translate import status
@@ -307,6 +308,59 @@ async def test_machines_are_not_forgotten_when_the_provisioner_is_removed(site, 
     await site.round()
 
     assert site.trouble().startswith("The pool has 1 machine in command, where its provisioner no longer points.")
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+async def test_a_launch_whose_reply_is_lost_is_not_forgotten_when_the_provisioner_changes(site, lab, restarts):
+    site.set("lose-replies")
+    site.set("lagging")
+    await site.start(site.pool(minInstances=1))
+
+    await lab.apply(lab.get("gpu", kinds.RESOURCE_POOL) | {"spec": {}})
+    await (site.start() if restarts else site.round())
+    assert site.trouble().startswith("The pool may have a machine from a launch that seemed to fail in command")
+
+    site.set("lagging", False)
+    if restarts:
+        await lab.edit(kinds.RESOURCE_POOL, "gpu", **site.pool(minInstances=1)["spec"])
+    await site.round()
+    assert (site.counts(), len(site.machines())) == ({"Starting": 1}, 1)
+
+
+async def test_a_launch_that_really_failed_holds_up_a_change_only_while_listings_may_lag(site, lab):
+    site.set("refuse-gpu")
+    await site.start(site.pool(minInstances=1))
+    await lab.apply(lab.get("gpu", kinds.RESOURCE_POOL) | {"spec": {}})
+
+    await site.round(after=LISTING_LAG)
+    await site.round()
+
+    assert condition(lab.get("gpu", kinds.RESOURCE_POOL), PROVISIONING) is None
+
+
+async def test_a_deleted_pool_waits_for_a_machine_whose_launch_had_no_reply(site, lab):
+    site.set("lose-replies")
+    site.set("lagging")
+    await site.start(site.pool(minInstances=1))
+    await lab.delete(kinds.RESOURCE_POOL, "gpu")
+    await site.round()
+
+    site.set("lagging", False)
+    for after in (PERIOD, STARTUP, PERIOD):
+        await site.round(after)
+
+    assert (site.machines(), lab.store.all(kinds.RESOURCE_POOL)) == ([], [])
+
+
+@pytest.mark.parametrize("machines", [0, 1])
+async def test_a_pool_whose_provider_cannot_be_reached_is_deleted_only_if_it_has_launched_nothing(site, lab, machines):
+    await site.start(site.pool(minInstances=machines))
+    site.set("unreachable")
+
+    await lab.delete(kinds.RESOURCE_POOL, "gpu")
+    await site.round()
+
+    assert len(lab.store.all(kinds.RESOURCE_POOL)) == machines
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,12 @@
 """What one user of a shared machine may do to, and learn of, another's work."""
 
 import base64
+import re
 
 import httpx
 import pytest
 
+from tests.dashboard.test_operations import signed_in
 from tests.node.pods import container, document, job, mount, mpi_job, replicated, runtime, train_job
 from tests.shed import eventually
 from tests.users.box import SERVERS_SECRET
@@ -65,6 +67,27 @@ def adas(box):
     eventually(lambda: box.root.job("adas")["progress"] and box.api("ada").lines("adas") == [TOKEN])
     assert TOKEN in box.root.until("adas-failure", "Failed")["message"]
     return doc
+
+
+def test_the_dashboard_shows_and_allows_each_user_what_their_commands_would(box, adas):
+    (ada, adas_seat), (bob, bobs_seat) = signed_in(box.ada), signed_in(box.bob)
+    box.bob.submit("bobs-page", "sleep 600")
+    theirs = ("jobs/default/trainjob/adas", "jobs/default/job/adas-failure")
+
+    assert adas_seat != bobs_seat
+    assert all(TOKEN in ada.get(adas_seat + page).text for page in theirs)
+    for page in ("", "jobs", "jobs?show=ended", "pools", "usage", *theirs):
+        assert TOKEN not in bob.get(bobs_seat + page).raise_for_status().text, page
+    assert "Only ada and administrators" in bob.get(bobs_seat + theirs[0]).text
+    assert bob.get(adas_seat).status_code == 401
+
+    own = f"{bobs_seat}jobs/default/trainjob/bobs-page"
+    form = {"token": re.search(r'name="token" value="(\w+)"', bob.get(own).text)[1]}
+    assert bob.post(f"{bobs_seat}{theirs[0]}/cancel", data=form).status_code == 403
+    assert ada.post(f"{adas_seat}{theirs[0]}/cancel", data=form).status_code == 403
+    assert bob.post(f"{own}/cancel", data=form).status_code == 303
+    box.root.until("bobs-page", "Cancelled")
+    assert box.root.job("adas")["state"] == "Running"
 
 
 def test_m1_nobody_acts_on_anothers_job(box, adas):

@@ -14,6 +14,7 @@ import pytest
 from tests.node.pods import container, job
 from tests.shed import eventually, is_alive
 from tests.users.box import need
+from trainshed.api import keys
 from trainshed.files import replace_file
 from trainshed.node import cgroups, logfile
 
@@ -115,6 +116,23 @@ def test_p4_a_gpu_that_is_busy_or_unhealthy_is_skipped_and_reported(unstarted, c
     eventually(lambda: unavailable(api) == {first: "unhealthy: GPU is lost"})
     (tmp_path / first).unlink()
     assert unstarted.read("two") == first
+
+
+def test_a_gpu_that_an_outsider_takes_between_two_looks_is_never_said_to_be_another_servers(unstarted, cards, tmp_path):
+    uuids, env = cards
+    unstarted.env |= env
+    api, said = unstarted.serve().api(), {}
+    with api.stream("GET", "/api/v1/nodes", params={"watch": "true"}) as watch:
+        for card in uuids:
+            replace_file(tmp_path / card, json.dumps({"pids": [os.getpid()]}).encode())
+        doc = job("late", container("true", resources={"limits": {keys.GPU: 2}}))
+        api.post("/apis/batch/v1/namespaces/default/jobs", json=doc).raise_for_status()
+
+        events = map(json.loads, watch.iter_lines())
+        while not said:
+            said = json.loads(next(events)["object"]["metadata"]["annotations"].get(keys.UNAVAILABLE_DEVICES, "{}"))
+
+    assert all(reason.startswith(f"busy with process {os.getpid()}") for reason in said.values()), said
 
 
 @contextmanager

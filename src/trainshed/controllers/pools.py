@@ -35,6 +35,9 @@ from trainshed.controllers.work import WorkQueue
 from trainshed.translate import pools
 from trainshed.translate.pools import Pools
 
+ADMINISTRATORS_FIELD = "stopPolicy"
+"""The one field of a pool's queue that the pool does not decide."""
+
 _MADE = (RESOURCE_FLAVOR, CLUSTER_QUEUE, LOCAL_QUEUE)
 _DEFAULT_QUEUE = Key(CLUSTER_QUEUE, "", teams.DEFAULT_QUEUE)
 """A pool of that name takes it over, and hands it back when it goes."""
@@ -84,7 +87,7 @@ def _is_made(obj: Json) -> bool:
 
 def _updated(kind: Kind, old: Json, wanted: Json) -> Json:
     """An administrator's labels and annotations stay, and so does a stop policy."""
-    kept = {field: value for field, value in dig(old, "spec", default={}).items() if field == "stopPolicy"}
+    kept = {field: value for field, value in dig(old, "spec", default={}).items() if field == ADMINISTRATORS_FIELD}
     labels = {key: value for key, value in labels_of(old).items() if key != keys.POOL} | dict(labels_of(wanted))
     new = with_metadata(old, labels=labels) | {"spec": documents.prepare(kind, wanted)[0]["spec"] | kept}
     owners = wanted["metadata"].get("ownerReferences")

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from trainshed.api import keys
 from trainshed.api.errors import ApiError
 from trainshed.api.kinds import NODE, RESOURCE_POOL, SECRET
-from trainshed.api.models.provisioner import Provisioner
+from trainshed.api.models.provisioner import Provisioner, ProvisionerStatus
 from trainshed.api.objects import (
     Json,
     dig,
@@ -26,7 +26,7 @@ from trainshed.api.objects import (
 )
 from trainshed.cluster.interface import Change, Cluster, Key
 from trainshed.controllers.events import Recorder
-from trainshed.controllers.machines import Census, Listing, power_of
+from trainshed.controllers.machines import LISTING_LAG, Census, Listing, power_of
 from trainshed.controllers.work import WorkQueue
 from trainshed.providers import Owner, Power, ProviderError, Supplier
 from trainshed.scheduler.fleets import Fleet, Machine, Scaling, Stage
@@ -65,6 +65,7 @@ class ProvisioningController:
         self._identity, self._fetch, self._programs = identity, fetch, programs
         self._census = Census(cluster)
         self._suppliers: dict[str, Supplier] = {}
+        self._began, self._last_launch = self._now(), dict[str, int]()
         self._queue = WorkQueue(self.reconcile)
         cluster.subscribe(RESOURCE_POOL, self._on_pool)
 
@@ -81,10 +82,14 @@ class ProvisioningController:
         pool = pools.readable(filter(None, [self._cluster.get(RESOURCE_POOL, name)])).get(name)
         if pool is None:  # Gone, or so faulty that only an edit can help, which brings us back.
             self._suppliers.pop(name, None)
+            self._last_launch.pop(name, None)
             return
         settings, status = fleets.settings_of(pool), fleets.status_of(pool)
-        if status.machines and status.location != (settings and settings.location):
-            await self._strand(pool, len(status.machines), status.location)
+        has_moved = status.location != (settings and settings.location)
+        if has_moved and status.machines:
+            await self._strand(pool, f"has {words.count(len(status.machines), 'machine')}", "until they have ended")
+        elif has_moved and status.requested:
+            await self._look_back(pool, status)
         elif settings is None:
             await self._let_go(pool)
         elif await self._hold(pool):
@@ -95,6 +100,7 @@ class ProvisioningController:
             await self._round(pool, settings, fleet, status.requested or [])
 
     async def _round(self, pool: Json, settings: Provisioner, before: Fleet, requested: Sequence[str]) -> None:
+        may_lag = self._may_lag(pool)
         try:
             supplier = await self._supplier(pool, settings)
             listing = await supplier.list()
@@ -116,8 +122,26 @@ class ProvisioningController:
         await self._set_taints(fleet)
         await self._end(pool, supplier, fleet, listing)
         await self._launch(pool, supplier, fleet, names, scaling.launch)
-        if is_deleting(pool) and not fleet.machines:
+        if is_deleting(pool) and not fleet.machines and not (names and may_lag):
             await self._let_go(pool)
+
+    async def _look_back(self, pool: Json, status: ProvisionerStatus) -> None:
+        """A launch that seemed to fail may have made a machine. The old settings are known only until a restart."""
+        if supplier := self._suppliers.get(name_of(pool)):
+            self._queue.add_after(name_of(pool), PERIOD)
+            may_lag, before = self._may_lag(pool), fleets.fleet(pool, supplier.settings)
+            with suppress(ProviderError):
+                fleet = self._census.observe(before, await supplier.list(), self._now())
+                if fleet.machines or not may_lag:
+                    unseen = (status.requested or []) if may_lag else []
+                    await self._record(pool, supplier.settings, fleet, unseen, before)
+                    return
+        advice = f"and then change it again, if this lasts over {LISTING_LAG}s"
+        await self._strand(pool, "may have a machine from a launch that seemed to fail", advice)
+
+    def _may_lag(self, pool: Json) -> bool:
+        """Whether a listing made now could leave out a machine that was asked for."""
+        return self._now() < self._last_launch.get(name_of(pool), self._began) + LISTING_LAG
 
     async def _sweep(self, fleet: Fleet, listing: Listing) -> Fleet:
         """Forget the machines that have ended, once their nodes are deleted."""
@@ -152,7 +176,10 @@ class ProvisioningController:
 
         async def launch(name: str, script: str) -> None:
             nonlocal fleet
-            await supplier.launch(name, fleet.spec.labels, script)
+            try:
+                await supplier.launch(name, fleet.spec.labels, script)
+            finally:
+                self._last_launch[name_of(pool)] = self._now()
             fleet = replace(fleet, machines=(*fleet.machines, Machine(name, self._now())))
             names.remove(name)
             self._recorder.record(pool, "Launched", f"Machine {name} was launched")
@@ -224,11 +251,9 @@ class ProvisioningController:
             await self._cluster.modify(RESOURCE_POOL, pool, without_status, status=True)
             await self._cluster.modify(RESOURCE_POOL, pool, without_finalizer)
 
-    async def _strand(self, pool: Json, count: int, location: str | None) -> None:
-        message = (
-            f"The pool has {words.count(count, 'machine')} in {location}, where its provisioner no longer points. "
-            "Put the provisioner back until they have ended."
-        )
+    async def _strand(self, pool: Json, holding: str, advice: str) -> None:
+        where = f"in {fleets.status_of(pool).location}, where its provisioner no longer points"
+        message = f"The pool {holding} {where}. Put the provisioner back {advice}."
 
         def edit(latest: Json) -> Json:
             return with_condition(latest, PROVISIONING, False, "MachinesElsewhere", message, self._clock())

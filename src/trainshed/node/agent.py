@@ -174,7 +174,7 @@ class Agent:
     async def _launch(self, live: _Live) -> socket.socket:
         with ExitStack() as stack:
             try:
-                claims = [stack.enter_context(gpus.claim(d)) for d in devices_of(live.pod) if gpus.is_real(d)]
+                claims = [stack.enter_context(self._watch.claim(d)) for d in devices_of(live.pod) if gpus.is_real(d)]
             except OSError:
                 self._refuse_gang(live.pod, TAKEN)
             if obstacle := await self._watch.obstacle(devices_of(live.pod)):

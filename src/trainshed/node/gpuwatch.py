@@ -2,7 +2,9 @@
 
 import asyncio
 import json
-from collections.abc import Callable
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import NoReturn
 
 import msgspec
@@ -36,6 +38,7 @@ class GpuWatch:
         self._real = set(filter(gpus.is_real, devices_of(self._node())))
         self._fences = msgspec.json.decode(annotations_of(self._node()).get(keys.FENCES, "[]"), type=list[_Fence])
         self._findings: dict[str, gpus.Finding] = {}
+        self._claiming: set[str] = set()
         self._looking: asyncio.Task[dict[str, gpus.Finding]] | None = None
 
     async def run(self) -> NoReturn:
@@ -45,6 +48,16 @@ class GpuWatch:
                 self._lift_fences()
                 self.publish()
             await asyncio.sleep(POLL)
+
+    @contextmanager
+    def claim(self, device: str) -> Iterator[socket.socket]:
+        """For a pod that may yet be refused. Raises OSError if another server has the GPU."""
+        with gpus.claim(device) as holder:
+            self._claiming.add(device)
+            try:
+                yield holder
+            finally:
+                self._claiming.remove(device)
 
     async def obstacle(self, devices: list[str]) -> str:
         """Why a pod cannot start on these GPUs at this moment. Much can happen between two polls."""
@@ -63,7 +76,7 @@ class GpuWatch:
     def publish(self) -> None:
         held = self._held()
         reasons = {device: finding.obstacle for device, finding in self._findings.items() if finding.obstacle}
-        reasons |= dict.fromkeys(self._real and self._real & gpus.claimed(), TAKEN)
+        reasons |= dict.fromkeys(self._real and (self._real - self._claiming) & gpus.claimed(), TAKEN)
         for fence in self._fences:
             reason = f"fenced off until a process of job {fence.job}, which survived SIGKILL, is gone"
             reasons |= dict.fromkeys(fence.devices, reason)

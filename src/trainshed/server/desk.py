@@ -20,7 +20,6 @@ from trainshed.api.kinds import (
     NODE,
     SECRET,
     WORKLOAD,
-    Kind,
 )
 from trainshed.api.objects import (
     Json,
@@ -40,6 +39,7 @@ from trainshed.controllers.workloads import find_runtime, new_workload, workload
 from trainshed.scheduler.specs import WHOLE_NODE
 from trainshed.server import views
 from trainshed.server.identity import User
+from trainshed.server.pools import check_queue
 from trainshed.server.registry import Registry, Written, key_of
 from trainshed.translate import nodes, pools, status
 from trainshed.translate.setup import SETUP_KINDS
@@ -89,7 +89,7 @@ class Desk:
             entries, faults = placed(batch)
             for index, key, document in entries:
                 try:
-                    written = self._write(user, key.kind, document, batch)
+                    written = self._write(user, key, document, batch)
                 except ApiError as error:
                     faults[index] = error
                     continue
@@ -108,11 +108,14 @@ class Desk:
             results[index]["preview"] = admission.preview(workload)
         return [results[index] for index in sorted(results)]
 
-    def _write(self, user: User, kind: Kind, document: Json, batch: Batch) -> Written:
+    def _write(self, user: User, key: Key, document: Json, batch: Batch) -> Written:
+        kind, old = key.kind, self._store.get(key.kind, key.name, key.namespace)
         if batch.create_only:
             written = self._registry.create(user, kind, document)
         else:
             written = self._registry.apply(user, document)
+        if kind is CLUSTER_QUEUE and old:
+            check_queue(self._store, old, written.obj)
         if kind in JOB_KINDS and written.action == "created" and batch.submission:
             self._store.insert(SECRET, submission.secret(written.obj, batch.submission))
         return written

@@ -4,11 +4,11 @@ from collections import Counter
 
 from trainshed.api import keys, quantity
 from trainshed.api.errors import Cause, Invalid
-from trainshed.api.kinds import NODE, RESOURCE_POOL, WORKLOAD
-from trainshed.api.objects import Json, annotations_of, dig, name_of, true_condition
+from trainshed.api.kinds import CLUSTER_QUEUE, NODE, RESOURCE_POOL, WORKLOAD
+from trainshed.api.objects import Json, annotations_of, dig, labels_of, name_of, true_condition
 from trainshed.cluster.interface import Cluster
 from trainshed.controllers import teams
-from trainshed.controllers.pools import conflicts, pools_of, trouble
+from trainshed.controllers.pools import ADMINISTRATORS_FIELD, conflicts, pools_of, trouble
 from trainshed.node import support
 from trainshed.translate import pools, status
 
@@ -67,6 +67,15 @@ def check(cluster: Cluster, pool: Json) -> None:
         causes.append(Cause("spec.gpus" if "gpus" in pool["spec"] else "spec.nodeSelector", f"{message}; {fix}"))
     if causes:
         raise Invalid(RESOURCE_POOL.name, name, causes)
+
+
+def check_queue(cluster: Cluster, old: Json, new: Json) -> None:
+    """Raises Invalid if the edit is to what a pool decides, which the pool would undo a moment later."""
+    name = name_of(new)
+    before, after = (queue["spec"] | {ADMINISTRATORS_FIELD: None} for queue in (old, new))
+    if before != after and name in pools_of(cluster) and (keys.POOL in labels_of(old) or name == teams.DEFAULT_QUEUE):
+        fix = "change the ResourcePool instead, or delete it first"
+        raise Invalid(CLUSTER_QUEUE.name, name, [Cause("spec", f"this queue belongs to the pool {name}; {fix}")])
 
 
 def embedded_notes(pool: Json) -> list[str]:

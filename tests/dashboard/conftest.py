@@ -1,0 +1,3 @@
+from tests.admission.conftest import lab
+
+__all__ = ["lab"]
