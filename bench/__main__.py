@@ -11,11 +11,12 @@ import subprocess
 import sys
 import tempfile
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import psutil
 
-from bench import dashboard, latency, scenarios
+from bench import dashboard, kubernetes, latency, scenarios
 from tests.shed import opened
 
 HERE = Path(__file__).parent
@@ -65,22 +66,40 @@ def machine(options):
         row("Idle server", f"{share:.1%} of a core, {megabytes(memory)}", theirs)
 
 
+def _figures(result, cpu_seconds, memory):
+    waits = ", ".join(f"{name} {wait:.1f} s" for name, wait in sorted(result.mean_waits.items()))
+    cost = f"{cpu_seconds:.0f} CPU s, {megabytes(memory)}"
+    return f"{result.seconds:.0f} s, {result.workloads / result.seconds:,.0f} a second; {cost}; waits: {waits}"
+
+
 def _scenario(work, run):
     with server() as shed:
         result, process = run(shed.kubeconfig()), psutil.Process(shed.server.pid)
-        waits = ", ".join(f"{name} {wait:.1f} s" for name, wait in sorted(result.mean_waits.items()))
-        cost = f"{latency.cpu_seconds(process):.0f} CPU s, {megabytes(latency.peak_memory(process))}"
-        row(work, f"{result.seconds:.0f} s, {result.workloads / result.seconds:,.0f} a second; {cost}; waits: {waits}")
+        row(work, _figures(result, latency.cpu_seconds(process), latency.peak_memory(process)))
+
+
+def _baseline(options, place):
+    """The row's name, and what drives the scenario through a kubeconfig."""
+    if not options.kueue_runner:
+        return f"Kueue's baseline, {place}", partial(scenarios.drive, scenario=scenarios.BASELINE)
+    generator = options.kueue_tree / "test/performance/scheduler/configs/baseline/generator.yaml"
+    run = partial(scenarios.run_kueue_runner, options.kueue_runner, options.kueue_tree, generator)
+    return f"Kueue's baseline, {place}, with Kueue's runner", run
 
 
 def baseline(options):
-    if not options.kueue_runner:
-        return _scenario("Kueue's baseline, embedded", lambda config: scenarios.drive(config, scenarios.BASELINE))
-    generator = options.kueue_tree / "test/performance/scheduler/configs/baseline/generator.yaml"
-    return _scenario(
-        "Kueue's baseline, embedded, with Kueue's runner",
-        lambda config: scenarios.run_kueue_runner(options.kueue_runner, options.kueue_tree, generator, config),
-    )
+    _scenario(*_baseline(options, "embedded"))
+
+
+def operator(options):
+    def figures(scheduler):
+        result, cpu_seconds, memory, writes = kubernetes.measure(scheduler, run)
+        each = f"{writes.total() / result.workloads:.1f} API writes for each, the driver's included"
+        return f"{_figures(result, cpu_seconds, memory)}; {result.evictions:,} evictions; {each}"
+
+    work, run = _baseline(options, "on kube-apiserver")
+    kueue = partial(kubernetes.kueue, options.kueue, options.kueue_tree)
+    row(work, figures(kubernetes.operator), f"Kueue: {figures(kueue)}" if options.kueue else "not run")
 
 
 def large_scale(options):
@@ -103,6 +122,7 @@ PARTS = {
     "dashboard": pages,
     "machine": machine,
     "baseline": baseline,
+    "operator": operator,
     "large-scale": large_scale,
     "scheduler": scheduler,
 }
@@ -113,9 +133,12 @@ def main():
     parser.add_argument("--only", action="append", choices=PARTS)
     parser.add_argument("--kueue-runner", type=Path, help="the binary of Kueue's test/performance/scheduler/runner")
     parser.add_argument("--kueue-tree", type=Path, help="Kueue's source tree, in which that runner has to start")
+    parser.add_argument("--kueue", type=Path, help="the binary of its minimalkueue, to run beside the operator")
     options = parser.parse_args()
     if bool(options.kueue_runner) != bool(options.kueue_tree):
         parser.error("--kueue-runner and --kueue-tree go together")
+    if options.kueue and not options.kueue_runner:
+        parser.error("--kueue needs --kueue-runner and --kueue-tree")
     print("| Work | Trainshed | Peer |\n|---|---|---|")
     for name in options.only or PARTS:
         PARTS[name](options)

@@ -101,7 +101,7 @@ def _name(process):
 @contextmanager
 def started(folder, *options):
     try:
-        subprocess.run([sys.executable, SCRIPT, "up", folder, *options], check=True)
+        subprocess.run([sys.executable, SCRIPT, "up", folder, *options], stdout=subprocess.DEVNULL, check=True)
         yield Cluster(folder)
     finally:
         subprocess.run([sys.executable, SCRIPT, "down", folder], check=True)
