@@ -16,7 +16,7 @@ from pathlib import Path
 
 import psutil
 
-from bench import dashboard, kubernetes, latency, scenarios
+from bench import dashboard, history, kubernetes, latency, scenarios
 from tests.shed import opened
 
 HERE = Path(__file__).parent
@@ -118,12 +118,24 @@ def pages(options):
         row("A dashboard page with 10,000 jobs, in server CPU", costs, "")
 
 
+def restart(options):
+    for count in (10_000, 100_000):
+        with server() as shed:
+            seconds, _, memory = history.restart(history.with_history(shed, count))
+            row(
+                f"A restart with {count:,} finished jobs, until a new one has run",
+                f"{seconds:.1f} s, {megabytes(memory)}",
+                "",
+            )
+
+
 PARTS = {
     "dashboard": pages,
     "machine": machine,
     "baseline": baseline,
     "operator": operator,
     "large-scale": large_scale,
+    "restart": restart,
     "scheduler": scheduler,
 }
 

@@ -196,6 +196,60 @@ async def test_a_commit_that_fails_is_never_acknowledged(store, path):
         assert reopened.all(WORKLOAD) == []
 
 
+async def shelve(store, kind, *objects):
+    for obj in objects:
+        store.shelve(kind, obj)
+    store.insert(NAMESPACE, {"metadata": {"name": f"commit-{store.version}"}})
+    await store.durable()
+
+
+async def test_what_is_shelved_leaves_memory_and_is_still_found_before_and_after_a_restart(path):
+    def check(store):
+        assert (store.at_hand(WORKLOAD), store.at_hand(CONFIG_MAP)) == ([live], [])
+        assert store.all(WORKLOAD) == store.all(WORKLOAD, "lab") == [owner, live]
+        assert store.all(WORKLOAD, "elsewhere") == []
+        assert store.owned_by(uid_of(owner), CONFIG_MAP) == [owned]
+        assert store.uids(WORKLOAD) == {uid_of(owner), uid_of(live)}
+        with pytest.raises(AlreadyExists):
+            store.insert(WORKLOAD, document("owner"))
+
+    async with running(path) as store:
+        owner, live = (store.insert(WORKLOAD, document(name)) for name in ("owner", "live"))
+        owned = store.insert(CONFIG_MAP, document("owned", owner))
+        store.shelve(CONFIG_MAP, owned)
+        await shelve(store, WORKLOAD, owner)
+        check(store)
+    async with running(path) as store:
+        check(store)
+
+
+@pytest.mark.parametrize("turns", [0, 1, None], ids=["before the commit", "during it", "after it"])
+async def test_a_write_takes_an_object_off_the_shelf(path, turns):
+    async with running(path) as store:
+        obj = store.insert(WORKLOAD, document("a"))
+        store.shelve(WORKLOAD, obj)
+        if turns != 0:
+            await (asyncio.sleep(0) if turns else store.durable())
+        edited = store.replace_status(WORKLOAD, with_status(obj, ready=True))
+        await store.durable()
+        assert store.all(WORKLOAD) == store.at_hand(WORKLOAD) == [edited]
+    async with running(path) as store:
+        assert store.all(WORKLOAD) == store.at_hand(WORKLOAD) == [edited]
+
+
+async def test_a_deletion_reaches_the_shelf_at_once_and_a_dry_run_does_not(store):
+    owner = store.insert(CONFIG_MAP, document("owner"))
+    await shelve(store, CONFIG_MAP, owner, store.insert(CONFIG_MAP, document("owned", owner)))
+
+    store.remove(CONFIG_MAP, owner)
+    assert (names(store, CONFIG_MAP), store.census[CONFIG_MAP]) == ([], 0)
+    await shelve(store, CONFIG_MAP, namesake := store.insert(CONFIG_MAP, document("owner")))
+    with store.transaction(dry_run=True):
+        store.remove(CONFIG_MAP, namesake)
+
+    assert (store.all(CONFIG_MAP), store.census[CONFIG_MAP]) == ([namesake], 1)
+
+
 def run_sql(statement):
     def spoil(path):
         with closing(sqlite3.connect(path)) as connection:
@@ -209,7 +263,7 @@ def run_sql(statement):
     [
         (run_sql("PRAGMA user_version = 99"), "newer Trainshed"),
         (run_sql("PRAGMA application_id = 7"), "not a Trainshed store"),
-        (run_sql("INSERT INTO objects VALUES ('Pod', 'lab', 'a', '{oops')"), "damaged"),
+        (run_sql("INSERT INTO objects VALUES ('Pod', 'lab', 'a', '{oops', 0)"), "damaged"),
         (lambda path: path.write_bytes(b"junk" * 1000), "damaged"),
         (lambda path: path.write_bytes(b""), "damaged"),
     ],

@@ -3,10 +3,13 @@
 import shutil
 from pathlib import Path
 
+import pytest
 
-def test_format_1_opens_with_its_queues_history_and_accounts_and_its_held_job_goes_on(unstarted):
+
+@pytest.mark.parametrize("name", ["format-1.db", "format-2.db"])
+def test_it_opens_with_its_queues_history_and_accounts_and_its_held_job_goes_on(unstarted, name):
     unstarted.home.mkdir()
-    shutil.copy(Path(__file__).parent / "stores" / "format-1.db", unstarted.home / "store.db")
+    shutil.copy(Path(__file__).parent / "stores" / name, unstarted.home / "store.db")
 
     shed = unstarted.serve("--gpus", 8, "--keep", 0)
 

@@ -49,7 +49,7 @@ class Client(Protocol):
     """What the user must add to another command, to reach the same place."""
     is_local: bool
 
-    def jobs(self, *, everywhere: bool) -> list[Json]: ...
+    def jobs(self, *, everywhere: bool, active: bool = False) -> list[Json]: ...
 
     def listing(self, what: str) -> list[Json]:
         """Of queues, pools, nodes or runtimes."""
@@ -111,8 +111,8 @@ class EmbeddedClient:
         self._has_connected = False
         self._server: Popen[bytes] | None = None
 
-    def jobs(self, *, everywhere: bool) -> Any:
-        return self.get("/jobs", namespace=None if everywhere else self.namespace)
+    def jobs(self, *, everywhere: bool, active: bool = False) -> Any:
+        return self.get("/jobs", namespace=None if everywhere else self.namespace, active="true" if active else None)
 
     def listing(self, what: str) -> Any:
         return self.get(f"/{what}")

@@ -56,8 +56,8 @@ def _show(rows: list[Json], output: str, columns: Columns, if_none: str) -> None
 def jobs(namespace: str | None, all_namespaces: bool, queue: str | None, active: bool, output: str) -> None:
     """List jobs, oldest first."""
     client = connect(namespace)
-    rows = client.jobs(everywhere=all_namespaces or (namespace is None and client.is_local))
-    rows = [row for row in rows if queue in (None, row["queue"]) and not (active and row["finished"])]
+    rows = client.jobs(everywhere=all_namespaces or (namespace is None and client.is_local), active=active)
+    rows = [row for row in rows if queue in (None, row["queue"])]
     if output == "csv":
         as_csv(list(_HISTORY), ([cell(row) for cell in _HISTORY.values()] for row in rows), sys.stdout)
         return

@@ -2,7 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import chain
 from typing import NamedTuple
 
 from trainshed.api.errors import Conflict, NotFound
@@ -47,13 +48,22 @@ class Cluster(ABC):
 
     def all(self, kind: Kind, namespace: str = "") -> list[Json]:
         """The objects of one namespace, or of every one."""
+        return list(self.each(kind, namespace))
+
+    def each(self, kind: Kind, namespace: str = "") -> Iterator[Json]:
+        """The same, without holding a long history in memory."""
+        return chain(self.shelved(kind, namespace), self.at_hand(kind, namespace))
+
+    def shelved(self, kind: Kind, namespace: str = "") -> Iterator[Json]:
+        """Those that have been put away with work that has finished, oldest first. Each is read as it is reached."""
+        return iter(())
+
+    def at_hand(self, kind: Kind, namespace: str = "") -> list[Json]:
+        """The others, which cost nothing to read. Whatever has not finished is among them."""
         spaces = self._objects[kind]
         if namespace and kind.namespaced:
             return list(spaces.get(namespace, {}).values())
         return [obj for space in spaces.values() for obj in space.values()]
-
-    def count(self, kind: Kind) -> int:
-        return sum(map(len, self._objects[kind].values()))
 
     def owned_by(self, uid: str, kind: Kind) -> list[Json]:
         return [self._objects[kind][k.namespace][k.name] for k in self._owned.get(uid, ()) if k.kind is kind]
@@ -65,9 +75,9 @@ class Cluster(ABC):
         return found if found and uid_of(found) == reference["uid"] else None
 
     def subscribe(self, kind: Kind, listener: Listener) -> None:
-        """Call the listener for each object that exists, then for each change. It must not write, or raise."""
+        """Call the listener for each object at hand, then for each change. It must not write, or raise."""
         self._listeners[kind].append(listener)
-        for obj in self.all(kind):
+        for obj in self.at_hand(kind):
             listener(Change(kind, obj, None))
 
     @abstractmethod
@@ -113,13 +123,13 @@ class Cluster(ABC):
         """Put an object in the cache, or take it out."""
         spaces = self._objects[key.kind]
         space = spaces.setdefault(key.namespace, {})
-        before, after = _owners(space.get(key.name)), _owners(obj)
-        for uid in before - after:
-            del self._owned[uid][key]
-            if not self._owned[uid]:
-                del self._owned[uid]
-        for uid in after - before:
-            self._owned.setdefault(uid, {})[key] = None
+        if (before := owners_of(space.get(key.name))) != (after := owners_of(obj)):
+            for uid in before - after:
+                del self._owned[uid][key]
+                if not self._owned[uid]:
+                    del self._owned[uid]
+            for uid in after - before:
+                self._owned.setdefault(uid, {})[key] = None
         if obj is not None:
             space[key.name] = obj
         else:
@@ -132,5 +142,6 @@ class Cluster(ABC):
             listener(change)
 
 
-def _owners(obj: Json | None) -> set[str]:
+def owners_of(obj: Json | None) -> set[str]:
+    """Their uids."""
     return {owner["uid"] for owner in obj["metadata"].get("ownerReferences") or ()} if obj else set()

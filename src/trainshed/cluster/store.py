@@ -2,6 +2,9 @@
 
 A write changes memory and reaches the controllers at once, so a whole chain of their reactions can share one commit.
 Whatever the outside world can see (a reply, a watch event, a process) waits for `durable()`.
+
+What is finished with can be shelved: it stays on the disk alone, is read from there whenever it is asked for, and comes
+back into memory if it is written. So memory and the time to start follow the work in hand, and not the history.
 """
 
 import asyncio
@@ -9,7 +12,7 @@ import secrets
 import sqlite3
 import time
 import uuid
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import takewhile
@@ -20,8 +23,8 @@ from trainshed.api.errors import AlreadyExists, Conflict, Expired, NotFound, Sto
 from trainshed.api.kinds import KINDS, NAMESPACE, POD, Kind
 from trainshed.api.objects import Json, dig, is_deleting, name_of, namespace_of, timestamp, uid_of, with_metadata
 from trainshed.api.pods import has_ended
-from trainshed.cluster.database import Database
-from trainshed.cluster.interface import Change, Cluster, Key
+from trainshed.cluster.database import Batch, Database
+from trainshed.cluster.interface import Change, Cluster, Key, owners_of
 from trainshed.home import unwritable
 
 HISTORY = 20_000
@@ -49,6 +52,12 @@ class Store(Cluster):
         self._database = Database(path)
         for key, obj in self._database.load():
             self._cache(key, obj)
+        self.census = Counter(self._database.census())
+        """How many objects there are of each kind."""
+        self._shelved_kinds = {kind for kind in KINDS if self.census[kind] > len(self.at_hand(kind))}
+        self._to_shelve: dict[Key, Json] = {}
+        self._deleted: set[Key] = set()
+        """Gone, though the disk may still have them."""
         self.version = self._committed = self._database.version
         self.commit_listeners: list[Callable[[list[Change]], None]] = []
         self.before_commit: list[Callable[[], None]] = []
@@ -59,6 +68,27 @@ class Store(Cluster):
         self._dirty, self._flushed = asyncio.Event(), asyncio.Event()
         self._failure = ""
         self._last_uid = 0
+
+    def get(self, kind: Kind, name: str, namespace: str = "") -> Json | None:
+        found = super().get(kind, name, namespace)
+        return found if found or kind not in self._shelved_kinds else self._from_shelf(Key(kind, namespace, name))
+
+    def shelved(self, kind: Kind, namespace: str = "") -> Iterator[Json]:
+        keys = self._database.keys(kind, namespace) if kind in self._shelved_kinds else ()
+        return filter(None, map(self._from_shelf, keys))
+
+    def owned_by(self, uid: str, kind: Kind) -> list[Json]:
+        at_hand = super().owned_by(uid, kind)
+        return [*self._shelved_under(uid, kind).values(), *at_hand] if kind in self._shelved_kinds else at_hand
+
+    def uids(self, kind: Kind) -> set[str]:
+        """Of every object that is in memory or on the disk."""
+        return self._database.uids(kind).union(map(uid_of, self.at_hand(kind)))
+
+    def shelve(self, kind: Kind, obj: Json) -> None:
+        """With the next commit, unless it changes before that is done. Its kind must be one that has namespaces."""
+        self._to_shelve[Key.of(kind, obj)] = obj
+        self._dirty.set()
 
     # Each of these four is one step that nothing else can interleave with.
 
@@ -146,6 +176,7 @@ class Store(Cluster):
                 self.version = version
                 for change in reversed(changes):
                     self._cache(Key.of(change.kind, change.obj), change.old)
+                    self.census[change.kind] += change.deleted - (change.old is None)
 
     async def durable(self) -> None:
         """Return once everything written so far is on the disk."""
@@ -168,25 +199,55 @@ class Store(Cluster):
             for hook in self.before_commit:
                 hook()
             self._dirty.clear()
-            batch, self._uncommitted = self._uncommitted, []
-            writes = {Key.of(c.kind, c.obj): None if c.deleted else c.obj for c in batch}
-            version = version_of(batch[-1].obj)
+            changes, self._uncommitted = self._uncommitted, []
+            shelving, self._to_shelve = self._to_shelve, {}
+            batch = self._batch(changes, shelving)
             try:
-                await asyncio.to_thread(self._database.commit, writes.items(), version)
+                await asyncio.to_thread(self._database.commit, batch)
             except sqlite3.Error as error:
                 # Memory is now ahead of the disk, so the only safe way on is to start again from the disk.
                 self._failure = f"nothing was stored, because {unwritable(self._database.path.parent, error)}"
                 self._flushed.set()
                 raise StorageFailed(self._failure) from error
-            self._committed = version
-            self._history.extend(batch)
+            self._committed = batch.version
+            self._history.extend(changes)
+            self._deleted.difference_update(key for key, obj in batch.writes.items() if obj is None)
+            for key in self._unchanged(shelving):
+                self._cache(key, None)
+                self._deleted.discard(key)
+                self._shelved_kinds.add(key.kind)
             self._flushed.set()
             self._flushed = asyncio.Event()
             for listener in list(self.commit_listeners):
-                listener(batch)
+                listener(changes)
 
     def close(self) -> None:
         self._database.close()
+
+    def _batch(self, changes: list[Change], shelving: dict[Key, Json]) -> Batch:
+        def living_owners(obj: Json) -> list[str]:
+            return [owner["uid"] for owner in obj["metadata"].get("ownerReferences") or () if self.owner(obj, owner)]
+
+        return Batch(
+            self.version,
+            writes={Key.of(c.kind, c.obj): None if c.deleted else c.obj for c in changes},
+            deleted=[uid_of(c.obj) for c in changes if c.deleted],
+            shelved={key: living_owners(shelving[key]) for key in self._unchanged(shelving)},
+        )
+
+    def _unchanged(self, objects: dict[Key, Json]) -> list[Key]:
+        return [key for key, obj in objects.items() if self._in_memory(key) is obj]
+
+    def _in_memory(self, key: Key) -> Json | None:
+        return super().get(key.kind, key.name, key.namespace)
+
+    def _from_shelf(self, key: Key) -> Json | None:
+        return None if key in self._deleted or self._in_memory(key) else self._database.read(key)
+
+    def _shelved_under(self, uid: str, kind: Kind | None = None) -> dict[Key, Json]:
+        keys = self._database.shelved_under(uid) if self._shelved_kinds else ()
+        found = {key: self._from_shelf(key) for key in keys if kind in (None, key.kind)}
+        return {key: obj for key, obj in found.items() if obj and uid in owners_of(obj)}
 
     def _current(self, kind: Kind, obj: Json) -> Json:
         old = self.get(kind, name_of(obj), namespace_of(obj))
@@ -200,6 +261,7 @@ class Store(Cluster):
         self.version += 1
         new = with_metadata(obj, resourceVersion=str(self.version))
         self._cache(Key.of(kind, new), new)
+        self.census[kind] += old is None
         self._record(Change(kind, new, old))
         return new
 
@@ -220,18 +282,21 @@ class Store(Cluster):
     def _forget(self, kind: Kind, old: Json) -> Json:
         self.version += 1
         last = with_metadata(old, resourceVersion=str(self.version))
-        self._cache(Key.of(kind, old), None)
+        self._cache(key := Key.of(kind, old), None)
+        self._deleted.add(key)
+        self.census[kind] -= 1
         self._record(Change(kind, last, old, deleted=True))
         return last
 
     def _dependents(self, kind: Kind, old: Json) -> list[Key]:
-        dependents = [key for key in self._owned.get(uid_of(old), ()) if self._is_orphan(key)]
+        uid = uid_of(old)
+        owned = self._shelved_under(uid) | {key: self._in_memory(key) for key in self._owned.get(uid, ())}
+        dependents = [key for key, obj in owned.items() if obj and self._is_orphan(obj)]
         if kind is NAMESPACE:
             dependents += [Key.of(k, obj) for k in KINDS if k.namespaced for obj in self.all(k, name_of(old))]
         return dependents
 
-    def _is_orphan(self, key: Key) -> bool:
-        dependent = self._objects[key.kind][key.namespace][key.name]
+    def _is_orphan(self, dependent: Json) -> bool:
         return not any(self.owner(dependent, reference) for reference in dependent["metadata"]["ownerReferences"])
 
     def _record(self, change: Change) -> None:

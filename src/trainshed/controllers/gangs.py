@@ -100,7 +100,7 @@ class GangController:
 
     def _on_node(self, change: Change) -> None:
         if self._site.is_lost(node := name_of(change.obj)):
-            for pod in self._cluster.all(POD):
+            for pod in self._cluster.at_hand(POD):
                 if dig(pod, "spec", "nodeName") == node:
                     self._on_pod(Change(POD, pod, pod))
 

@@ -20,7 +20,7 @@ class PriorityController:
         value = change.obj.get("value")
         if change.deleted or value == (change.old or {}).get("value"):
             return
-        for workload in self._cluster.all(WORKLOAD):
+        for workload in self._cluster.at_hand(WORKLOAD):
             if _class_of(workload) == name_of(change.obj) and workload["spec"].get("priority") != value:
                 self._queue.add(Key.of(WORKLOAD, workload))
 

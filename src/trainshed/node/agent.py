@@ -72,7 +72,7 @@ class Agent:
         try:
             async with self._tasks:
                 self._folders.passage(self._folders.pods)
-                known = {uid_of(pod) for pod in self._store.all(POD)}
+                known = self._store.uids(POD)
                 for folder in self._folders.pods.iterdir():
                     if folder.name not in known:
                         self._trash.add(folder)

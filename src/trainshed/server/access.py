@@ -151,7 +151,7 @@ class Access:
     def _check_unpromised(self, user: User, key: Key) -> None:
         """A job's companions are made when it starts, and are named after it."""
         for kind in JOB_KINDS:
-            for job in self._cluster.all(kind, key.namespace):
+            for job in self._cluster.at_hand(kind, key.namespace):
                 may_need_it = name_of(job) in key.name and owner_of(job) != user.name and not final_condition(job)
                 if may_need_it and key in _companions(self._gang(job, job)):
                     raise Forbidden(f"{owner_of(job)}'s job {name_of(job)} needs that name; choose another")

@@ -108,7 +108,8 @@ class Commands:
     async def _list(self, request: web.Request) -> object:
         listing = request.match_info["listing"]
         if listing == "jobs":
-            rows = views.jobs(self._store, request.query.get("namespace", ""), time.time(), self._desk.estimates())
+            namespace, active = request.query.get("namespace", ""), "active" in request.query
+            rows = views.jobs(self._store, namespace, time.time(), self._desk.estimates(), active=active)
             return [access.shown_job(request[USER], row) for row in rows]
         others = {"queues": views.queues, "pools": pools.listing, "nodes": views.nodes, "runtimes": views.runtimes}
         return others[listing](self._store)

@@ -214,7 +214,7 @@ class Desk:
         doors = [Key.of(LOCAL_QUEUE, q) for q in self._store.all(LOCAL_QUEUE) if q["spec"]["clusterQueue"] == name]
         users = [
             workload["metadata"].get("labels", {}).get(keys.JOB_NAME, name_of(workload))
-            for workload in self._store.all(WORKLOAD)
+            for workload in self._store.at_hand(WORKLOAD)
             if Key(LOCAL_QUEUE, namespace_of(workload), workload["spec"].get("queueName")) in doors
             and not true_condition(workload, status.FINISHED)
         ]

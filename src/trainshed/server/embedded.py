@@ -47,6 +47,7 @@ from trainshed.server.reports import REPORT_PATH, report_files
 from trainshed.server.retention import Checkpoints, Retention
 from trainshed.server.seed import seed
 from trainshed.server.settings import Settings
+from trainshed.server.shelving import Shelver
 from trainshed.server.usage import Archive
 
 log = logging.getLogger(__name__)
@@ -97,6 +98,7 @@ async def serve(home: Path, settings: Settings, on_ready: Callable[[str], None])
         app.add_routes([web.get("/metrics", Metrics(store).handle), *(web.get(path, _healthy) for path in _PROBES)])
         app.add_subapp(passes.ROOT, application(local.backend(store, identities, admission, desk, agent.logs)))
         Archive(store)
+        Shelver(store)
         runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.1)
         await runner.setup()
 

@@ -17,7 +17,7 @@ def listing(cluster: Cluster) -> list[Json]:
     """A job counts as running in the pool whose machines it has, and as waiting in the one that it was sent to."""
     known = pools_of(cluster)
     used, running, waiting = Counter[str](), Counter[str](), Counter[str]()
-    for workload in cluster.all(WORKLOAD):
+    for workload in cluster.at_hand(WORKLOAD):
         if true_condition(workload, status.FINISHED):
             continue
         granted = dig(workload, "status", "admission", "podSetAssignments", default=())

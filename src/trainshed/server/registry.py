@@ -11,7 +11,7 @@ from trainshed.api.errors import AlreadyExists, ApiError, BadRequest, Cause, Con
 from trainshed.api.kinds import NAMESPACE, NODE, Kind
 from trainshed.api.objects import Json, annotations_of, is_deleting, with_annotations, with_metadata
 from trainshed.cluster.interface import Key
-from trainshed.cluster.store import Store
+from trainshed.cluster.store import Store, version_of
 from trainshed.server.identity import User
 
 LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
@@ -118,7 +118,7 @@ class Registry:
                 new, warnings = self.store.replace_status(key.kind, _with_managers_of(doc, checked)), list[str]()
             else:
                 new, warnings = self._replace(user, key, doc, old, strict)
-        return Written(new, warnings, "unchanged" if new is old else "configured")
+        return Written(new, warnings, "unchanged" if version_of(new) == version_of(old) else "configured")
 
     def apply(self, user: User, doc: Json, *, strict: bool = True) -> Written:
         """As `kubectl apply`: set what the document has, and remove what it had last time and has no more."""
@@ -156,7 +156,7 @@ class Registry:
     def _replace(self, user: User, key: Key, doc: Json, old: Json, strict: bool) -> tuple[Json, list[str]]:
         new, warnings = _prepare(key, _without(doc, "status") if key.kind.has_status else doc, old, strict)
         with self.store.transaction(dry_run=True):
-            if self.store.replace(key.kind, new) is old:
+            if version_of(self.store.replace(key.kind, new)) == version_of(old):
                 return old, warnings
         new, notes = self.policy.admit(user, key.kind, new, old)
         return self.store.replace(key.kind, new), warnings + notes

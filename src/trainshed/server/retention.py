@@ -2,6 +2,8 @@
 
 import asyncio
 import time
+from collections.abc import Iterator
+from itertools import takewhile
 from pathlib import Path
 
 from trainshed.api import keys
@@ -25,13 +27,21 @@ class Retention:
     async def run(self) -> None:
         while self._seconds:
             cutoff = time.time() - self._seconds
-            for job in [job for kind in JOB_KINDS for job in self._store.all(kind)]:
+            for job in self._older_than(cutoff):
                 ended = (final_condition(job) or {}).get("lastTransitionTime")
                 if ended and seconds_of(ended) < cutoff:
                     self._store.remove(BY_NAME[job["kind"]], job)
-                    await asyncio.sleep(0)
+                await asyncio.sleep(0)
             await asyncio.sleep(min(self._seconds, LONGEST_PAUSE))
         await asyncio.Future()
+
+    def _older_than(self, cutoff: float) -> Iterator[Json]:
+        def is_older(job: Json) -> bool:
+            return seconds_of(job["metadata"]["creationTimestamp"]) < cutoff
+
+        for kind in JOB_KINDS:
+            yield from takewhile(is_older, self._store.shelved(kind))
+            yield from filter(is_older, self._store.at_hand(kind))
 
 
 class Checkpoints:
@@ -44,7 +54,7 @@ class Checkpoints:
         top = self._folders.all_checkpoints
         unfinished = {
             self._folders.checkpoints_of(workload)
-            for workload in self._store.all(WORKLOAD)
+            for workload in self._store.at_hand(WORKLOAD)
             if keys.JOB_UID in labels_of(workload) and not true_condition(workload, status.FINISHED)
         }
         return [

@@ -37,7 +37,7 @@ class Span(NamedTuple):
 
 def spans(cluster: Cluster, since: float, until: float, now: float) -> list[Span]:
     """What was held in a period, cut to it."""
-    found = [span for workload in cluster.all(WORKLOAD) for span in _spans_of(workload, now)]
+    found = [span for workload in cluster.each(WORKLOAD) for span in _spans_of(workload, now)]
     for day in cluster.all(CONFIG_MAP, submission.PROFILES):
         if name_of(day).startswith(_PREFIX):
             found += _archived(day, now)

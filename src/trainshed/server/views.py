@@ -63,16 +63,18 @@ def find_job(cluster: Cluster, namespace: str, name: str) -> Json:
     return found[0]
 
 
-def jobs(cluster: Cluster, namespace: str, now: float, estimates: Mapping[str, int | None] = {}) -> list[Json]:
+def jobs(
+    cluster: Cluster, namespace: str, now: float, estimates: Mapping[str, int | None] = {}, *, active: bool = False
+) -> list[Json]:
     """`estimates` are when the Workloads that wait should start, by uid."""
-    found = [job for kind in JOB_KINDS for job in cluster.all(kind, namespace)]
-    found.sort(key=lambda job: (job["metadata"]["creationTimestamp"], uid_of(job)))
-    rows = []
-    for job in found:
+    rows, read = {}, cluster.at_hand if active else cluster.each
+    for job in (job for kind in JOB_KINDS for job in read(kind, namespace)):
         workload = workload_of(cluster, job)
         start = estimates.get(uid_of(workload)) if workload else None
-        rows.append(job_row(job, workload, now) | {"estimated_start": None if start is None else timestamp(start)})
-    return rows
+        row = job_row(job, workload, now) | {"estimated_start": None if start is None else timestamp(start)}
+        if not (active and row["finished"]):
+            rows[row["submitted"], uid_of(job)] = row
+    return [rows[age] for age in sorted(rows)]
 
 
 def job_row(job: Json, workload: Json | None, now: float) -> Json:
@@ -196,7 +198,7 @@ def queues(cluster: Cluster) -> list[Json]:
     """Counted from the Workloads, because a queue's own status is written a moment later."""
     behind = {(namespace_of(q), name_of(q)): q["spec"]["clusterQueue"] for q in cluster.all(LOCAL_QUEUE)}
     used, running, waiting = Counter[str](), Counter[str](), Counter[str]()
-    for workload in cluster.all(WORKLOAD):
+    for workload in cluster.at_hand(WORKLOAD):
         if true_condition(workload, status.FINISHED):
             continue
         if admission := status.admission_of(workload):
@@ -230,7 +232,7 @@ def queues(cluster: Cluster) -> list[Json]:
 
 
 def nodes(cluster: Cluster) -> list[Json]:
-    live = [pod for pod in cluster.all(POD) if not pods.has_ended(pod)]
+    live = [pod for pod in cluster.at_hand(POD) if not pods.has_ended(pod)]
     return [_node(node, [p for p in live if p["spec"].get("nodeName") == name_of(node)]) for node in cluster.all(NODE)]
 
 

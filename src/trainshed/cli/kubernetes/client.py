@@ -79,7 +79,7 @@ class KubernetesClient:
     def close(self) -> None:
         self._wait(self._session.close())
 
-    def jobs(self, *, everywhere: bool) -> list[Json]:
+    def jobs(self, *, everywhere: bool, active: bool = False) -> list[Json]:
         needed = (*JOB_KINDS, WORKLOAD)
         seen = self._wait(self._session.read(needed) if everywhere else self._session.read(here=needed))
         self._require(seen, WORKLOAD)
@@ -88,7 +88,7 @@ class KubernetesClient:
         for job in seen.all(kinds.BATCH_JOB):
             if keys.QUEUE_NAME not in labels_of(job):
                 seen.remove(kinds.BATCH_JOB, job)
-        return views.jobs(seen, "", time.time(), self._estimates(seen))
+        return views.jobs(seen, "", time.time(), self._estimates(seen), active=active)
 
     def _estimates(self, listed: Rehearsal) -> Mapping[str, int | None]:
         """They take the whole cluster to work out, so it is read only if a job waits."""

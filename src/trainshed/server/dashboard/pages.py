@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from trainshed.api import keys, kinds, quantity
-from trainshed.api.objects import Json, dig, labels_of, name_of, seconds_of, true_condition, uid_of
+from trainshed.api.objects import Json, dig, name_of, seconds_of, true_condition, uid_of
 from trainshed.api.placement import placement_of
 from trainshed.api.pods import requests
-from trainshed.cluster.interface import Cluster
+from trainshed.cluster.interface import Cluster, Key
 from trainshed.controllers import teams
 from trainshed.controllers.admission import AdmissionController
 from trainshed.controllers.workloads import job_of
@@ -19,6 +19,7 @@ from trainshed.server import usage as ledger
 from trainshed.server.identity import User
 from trainshed.server.pools import listing as pool_listing
 from trainshed.translate import status
+from trainshed.translate.workloads import is_ours
 
 PAGE = 100
 NEXT_UP = 8
@@ -48,9 +49,15 @@ def _colors(cluster: Cluster) -> dict[str, str]:
     return defaultdict(lambda: "c0", {name_of(queue): f"c{n % COLORS}" for n, queue in enumerate(queues)})
 
 
-def _workloads(cluster: Cluster, *, ended: bool) -> list[Json]:
-    ours = (workload for workload in cluster.all(kinds.WORKLOAD) if keys.JOB_UID in labels_of(workload))
-    return [workload for workload in ours if bool(true_condition(workload, status.FINISHED)) == ended]
+def _active(cluster: Cluster) -> list[Json]:
+    return [w for w in cluster.at_hand(kinds.WORKLOAD) if is_ours(w) and not true_condition(w, status.FINISHED)]
+
+
+def _ended(cluster: Cluster) -> list[Key]:
+    """The latest first."""
+    ours = filter(is_ours, cluster.each(kinds.WORKLOAD))
+    ends = {Key.of(kinds.WORKLOAD, w): at for w in ours if (at := status.since(w, status.FINISHED))}
+    return sorted(ends, key=ends.__getitem__, reverse=True)
 
 
 def _in_order(workloads: list[Json], line: Line) -> list[Json]:
@@ -73,7 +80,7 @@ def _rows(cluster: Cluster, user: User, workloads: list[Json], line: Line, now: 
 
 
 def overview(cluster: Cluster, user: User, line: Line, now: float) -> Json:
-    active, colors, queues = _workloads(cluster, ended=False), _colors(cluster), views.queues(cluster)
+    active, colors, queues = _active(cluster), _colors(cluster), views.queues(cluster)
     running = [workload for workload in active if status.admission_of(workload)]
     waiting = _in_order([workload for workload in active if uid_of(workload) in line.positions], line)
     held: defaultdict[str, list[tuple[str | None, Json]]] = defaultdict(list)
@@ -151,14 +158,11 @@ def _cohort_tree(cluster: Cluster, queues: list[Json], colors: dict[str, str]) -
 
 
 def jobs(cluster: Cluster, user: User, line: Line, ended: bool, page: int, now: float) -> Json:
-    found = _workloads(cluster, ended=ended)
-    if ended:
-        found.sort(key=lambda workload: status.since(workload, status.FINISHED) or 0, reverse=True)
-    else:
-        found = _in_order(found, line)
+    found = _ended(cluster) if ended else [Key.of(kinds.WORKLOAD, w) for w in _in_order(_active(cluster), line)]
     last = max(1, math.ceil(len(found) / PAGE))
     page = min(page, last)
-    shown = _rows(cluster, user, found[(page - 1) * PAGE : page * PAGE], line, now)
+    listed = (cluster.get(key.kind, key.name, key.namespace) for key in found[(page - 1) * PAGE : page * PAGE])
+    shown = _rows(cluster, user, list(filter(None, listed)), line, now)
     return {"jobs": shown, "total": len(found), "ended": ended, "number": page, "last": last}
 
 

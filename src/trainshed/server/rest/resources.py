@@ -16,7 +16,7 @@ from trainshed.server.rest import bodies, writes
 from trainshed.server.rest.calls import Call
 from trainshed.server.rest.logs import Logs, serve_log
 from trainshed.server.rest.replies import MethodNotAllowed, reply
-from trainshed.server.rest.selection import Finder, Selection
+from trainshed.server.rest.selection import Selection, find
 from trainshed.server.rest.views import View
 from trainshed.server.rest.watches import Watches
 
@@ -32,8 +32,7 @@ class _DeleteOptions(msgspec.Struct, rename="camel"):
 class Resources:
     def __init__(self, store: Store, registry: Registry, logs: Logs) -> None:
         self._store, self._registry, self._policy, self._logs = store, registry, registry.policy, logs
-        self._finder = Finder(store)
-        self._watches = Watches(store, self._finder)
+        self._watches = Watches(store)
 
     async def handle(self, request: web.Request) -> web.StreamResponse:
         call = Call.of(request)
@@ -57,7 +56,7 @@ class Resources:
             case "GET", True, _:
                 return reply(View.of(call, self._store).one(self._registry.get(call.user, call.key, call.subresource)))
             case "GET", False, _:
-                objects = self._finder.find(self._select(call, "list"))
+                objects = find(self._store, self._select(call, "list"))
                 return reply(View.of(call, self._store).many(objects, self._store.version))
             case "POST", False, _ if call.namespace or not call.kind.namespaced:
                 return self._write(writes.create, call, data)
@@ -98,7 +97,7 @@ class Resources:
 
         with self._store.transaction(dry_run=call.dry_run or bool(options.dry_run)):
             if not call.name:
-                chosen = self._finder.find(self._select(call, "list"))
+                chosen = find(self._store, self._select(call, "list"))
                 for key in (Key.of(call.kind, obj) for obj in chosen):
                     if self._store.get(key.kind, key.name, key.namespace):  # Or it went with an owner among them.
                         delete(key)

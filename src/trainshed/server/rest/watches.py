@@ -18,7 +18,7 @@ from trainshed.api.objects import Json, namespace_of, with_metadata
 from trainshed.cluster.interface import Change
 from trainshed.cluster.store import HISTORY, Store, version_of
 from trainshed.server.rest.replies import JSON, TooManyRequests, stream
-from trainshed.server.rest.selection import Finder, Selection
+from trainshed.server.rest.selection import Selection, find
 from trainshed.server.rest.views import View
 
 MOST_WATCHES = 500
@@ -79,8 +79,8 @@ class _Backlog:
 
 
 class Watches:
-    def __init__(self, store: Store, finder: Finder) -> None:
-        self._store, self._finder = store, finder
+    def __init__(self, store: Store) -> None:
+        self._store = store
         self._backlogs: dict[tuple[Kind, str], set[_Backlog]] = {}
         self._open: defaultdict[str, int] = defaultdict(int)
         store.commit_listeners.append(self._on_commit)
@@ -97,7 +97,7 @@ class Watches:
                 if announced or not since:
                     since = self._store.version
                     if announced or not call.option("sendInitialEvents"):
-                        initial = self._finder.find(selection)
+                        initial = find(self._store, selection)
                 else:
                     missed = self._store.changes_since(since)
                     scope = call.kind, call.namespace
