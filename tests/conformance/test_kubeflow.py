@@ -56,6 +56,38 @@ def test_the_sdk_lists_a_job_that_asked_only_for_memory(api, client):
     client.delete_job("memory-only")
 
 
+@pytest.mark.parametrize(
+    "limits",
+    [
+        {},
+        {"memory": "64Mi"},
+        {"ephemeral-storage": "1Mi", "memory": 2**26},
+        {"cpu": 0.5},
+        {"amd.com/gpu": 0},
+        {"nvidia.com/mig-1g.5gb": 0, "nvidia.com/mig-2g.10gb": 0},
+    ],
+    ids=str,
+)
+def test_the_sdk_lists_jobs_whatever_limits_they_and_their_bare_runtimes_have(api, client, limits):
+    resources = {"limits": limits}
+    steps = {"dataset-initializer": "dataset-initializer", "node": "trainer"}
+    parts = (replicated(name, container("true", name, resources=resources), step=step) for name, step in steps.items())
+    bare = runtime("bare", *parts)
+    own = train_job("own-limits", "plain", command=["true"], resourcesPerNode=resources)
+    theirs = train_job("runtimes-limits", "bare")
+    api.create(bare, own, theirs)
+    try:
+        for name in ("own-limits", "runtimes-limits"):
+            api.shed.until(name, "Succeeded")
+
+        assert {job.name: len(job.steps) for job in client.list_jobs()} == {"own-limits": 1, "runtimes-limits": 2}
+        assert "bare" not in [found.name for found in client.list_runtimes()]
+        assert api.pods("own-limits")[0]["spec"]["containers"][0]["resources"].get("limits", {}).keys() == limits.keys()
+    finally:
+        for document in (own, theirs, bare):
+            api.delete(document)
+
+
 def report_and_wait():
     import time
 

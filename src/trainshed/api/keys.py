@@ -12,6 +12,8 @@ INFO = "trainshed-info"
 """On Kubernetes, the ConfigMap in which the operator tells the commands how it is set up."""
 
 # Labels that users put on jobs.
+JOBSET_NAME = "jobset.sigs.k8s.io/jobset-name"
+FRAMEWORK = "trainer.kubeflow.org/framework"
 QUEUE_NAME = "kueue.x-k8s.io/queue-name"
 PRIORITY_CLASS = "kueue.x-k8s.io/priority-class"
 POOL = "trainshed.dev/pool"

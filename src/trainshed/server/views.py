@@ -271,7 +271,7 @@ def _runtime(runtime: Json) -> Json:
     return {
         "name": name_of(runtime),
         "namespace": namespace_of(runtime) or None,
-        "framework": labels_of(runtime).get("trainer.kubeflow.org/framework"),
+        "framework": labels_of(runtime).get(keys.FRAMEWORK),
         "policy": next((name for name in policy if name != "numNodes"), "plain"),
         "nodes": policy.get("numNodes", 1),
     }

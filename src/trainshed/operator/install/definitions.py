@@ -51,7 +51,7 @@ _JOB = (
     _column("Queue", _entry("labels", keys.QUEUE_NAME)),
     _column("Owner", _entry("annotations", keys.OWNER), wide=True),
 )
-_RUNTIME = (_column("Framework", _entry("labels", "trainer.kubeflow.org/framework")),)
+_RUNTIME = (_column("Framework", _entry("labels", keys.FRAMEWORK)),)
 _COUNTS = (
     _column("Pending Workloads", ".status.pendingWorkloads", "integer"),
     _column("Admitted Workloads", ".status.admittedWorkloads", "integer"),

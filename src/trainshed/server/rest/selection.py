@@ -11,7 +11,7 @@ from trainshed.server.registry import Policy
 from trainshed.server.rest.calls import Call
 
 # The SDK's `list_jobs` asks for each job's pods in turn, which must not read the whole shelf each time.
-_JOB_LABELS = ("jobset.sigs.k8s.io/jobset-name", keys.JOB_NAME)
+_JOB_LABELS = (keys.JOBSET_NAME, keys.JOB_NAME)
 
 
 class Selection:

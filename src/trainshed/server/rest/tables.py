@@ -73,7 +73,7 @@ _DATA = _Column("Data", lambda obj: len(obj.get("data") or ()) + len(obj.get("bi
 _VALUE = _count("Value", "value")
 _PENDING = _count("Pending Workloads", "status", "pendingWorkloads")
 _ADMITTED = _count("Admitted Workloads", "status", "admittedWorkloads")
-_RUNTIME = (_NAME, _Column("Framework", _label("trainer.kubeflow.org/framework")), _AGE)
+_RUNTIME = (_NAME, _Column("Framework", _label(keys.FRAMEWORK)), _AGE)
 _JOB = (
     _NAME,
     _Column("State", lambda workload: record_of(workload).state, of_workload=True),

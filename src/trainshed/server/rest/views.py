@@ -9,7 +9,7 @@ from trainshed.api import documents
 from trainshed.api.kinds import Kind
 from trainshed.api.objects import Json
 from trainshed.cluster.interface import Cluster
-from trainshed.server.rest import tables
+from trainshed.server.rest import sdk, tables
 from trainshed.server.rest.calls import Call, group_version
 
 _META = "meta.k8s.io/v1"
@@ -25,16 +25,21 @@ class View:
     form: str = ""
     in_rows: str = ""
     """How much of its object each row of a table carries."""
+    for_sdk: bool = False
+    by_name: bool = False
 
     @classmethod
     def of(cls, call: Call, cluster: Cluster) -> "View":
         asked = _FORM.search(call.request.headers.get(hdrs.ACCEPT, ""))
         in_rows = call.choice("includeObject", "Metadata", "Object", "None")
-        return cls(cluster, call.kind, call.version, asked[1] if asked else "", in_rows)
+        for_sdk = call.request.headers.get(hdrs.USER_AGENT, "").startswith(sdk.AGENT)
+        return cls(cluster, call.kind, call.version, asked[1] if asked else "", in_rows, for_sdk, bool(call.name))
 
     def one(self, obj: Json) -> Json:
         if self.form == _TABLE:
             return self.many([obj], int(obj["metadata"]["resourceVersion"]))
+        if self.for_sdk:
+            obj = sdk.readable(self.kind, obj, by_name=self.by_name)
         return _metadata(obj) if self.form else documents.served(self.kind, obj, self.version)
 
     def many(self, objects: list[Json], version: int) -> Json:
