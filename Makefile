@@ -19,7 +19,8 @@ test-cluster: .venv/test.stamp
 	$(BIN)/pytest -n 2 --dist loadfile --timeout 900 tests/kubernetes
 
 soak: .venv/test.stamp
-	CHAOS_KILLS=1000 $(BIN)/pytest tests/e2e/test_chaos.py
+	$(BIN)/python -m compileall -q src
+	CHAOS_KILLS=1000 $(BIN)/pytest -n auto -rP tests/e2e/test_chaos.py
 
 bench: .venv/test.stamp
 	$(BIN)/python -m compileall -q src

@@ -1,11 +1,13 @@
 """Users do as they please while the server is killed at random.
 
-CHAOS_KILLS says how often, and CHAOS_SEED chooses what the users do. The machine's timing is no part of the seed.
+CHAOS_KILLS says how often. The kills are dealt out in rounds, each with a home and a seed of its own, so that they
+can run side by side. CHAOS_SEED is the first seed. It chooses what the users do, and has no say in the timing.
 """
 
 import os
 import random
 import threading
+import time
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
@@ -21,7 +23,9 @@ from trainshed.files import socket_address
 
 KILLS = int(os.environ.get("CHAOS_KILLS", "10"))
 SEED = int(os.environ.get("CHAOS_SEED", "0"))
+KILLS_IN_A_ROUND = 50
 KILLS_BETWEEN_RESTS = 25
+ROUNDS = [(SEED + n, min(KILLS_IN_A_ROUND, left)) for n, left in enumerate(range(KILLS, 0, -KILLS_IN_A_ROUND))]
 MOST_UNFINISHED = 16
 TEAMS = ("vision", "speech")
 ENDED = ("Succeeded", "Failed", "Cancelled")
@@ -44,7 +48,7 @@ class Users:
 
     def __init__(self, shed, client, chance):
         self.shed, self.client, self.chance = shed, client, chance
-        self.count = 0
+        self.count = self.queue_edits = 0
         self.submitted, self.held, self.cancelled, self.perhaps_cancelled = set(), set(), set(), set()
         self.guarantees = {team: {2} for team in TEAMS}
 
@@ -82,6 +86,15 @@ class Users:
         self.post("/apply", {"documents": [job]})
         self.submitted.add(name)
 
+    def preempt(self):
+        """So that even a short round has one, and is killed in the middle of it. It also tries `processes_of`."""
+        script = "[ $TRAINSHED_ATTEMPT = 0 ] || exit 0; trap 'sleep 1' TERM; echo > lent; sleep 600"
+        self.shed.submit("borrower", f"echo borrower $TRAINSHED_ATTEMPT 0 >> starts; {script}", "--gpus", 8)
+        self.shed.read("lent")
+        assert len(processes_of(self.shed)) >= 2
+        self.shed.submit("owner", "echo owner $TRAINSHED_ATTEMPT 0 >> starts", "--gpus", 2, "--queue", TEAMS[0])
+        self.submitted |= {"borrower", "owner"}
+
     def cancel(self, name):
         self.perhaps_cancelled.add(name)
         if self.order("cancel", name):
@@ -100,6 +113,7 @@ class Users:
         self.guarantees[team].add(gpus)
         self.post(f"/queues/{team}/set", {"gpus": gpus})
         self.guarantees[team] = {gpus}
+        self.queue_edits += 1
 
     def check_nothing_is_forgotten(self):
         assert self.submitted <= self.states().keys()
@@ -121,7 +135,7 @@ class Users:
         for name in states:
             if states[name] not in ENDED:
                 self.release(name)
-        reach(states, *ENDED)
+        reach(states, "Succeeded", "Cancelled")
         reach(states.keys() - self.perhaps_cancelled, "Succeeded")
 
 
@@ -136,33 +150,59 @@ def processes_of(shed):
     return found
 
 
-def check_the_aftermath(shed):
+def check_the_processes(shed):
+    """Of a server with nothing left to run."""
     starts = Counter(shed.read("starts").splitlines())
     assert [start for start, times in starts.items() if times > 1] == []
     assert (shed.folder / "clashes").read_text() == ""
     assert list(shed.folder.glob("gpu-*"))
-    for job in shed.json("jobs"):
-        if job["state"] == "Succeeded":
-            *earlier, last = shed.job(job["name"])["attempts"]
-            assert {attempt["outcome"] for attempt in earlier} <= {"Preempted", "Held"}, earlier
-            assert all(f"{job['name']} {last['number']} {rank}" in starts for rank in range(job["pods"]))
     eventually(lambda: not processes_of(shed), "the last process to go")
     assert not any(queue["used_gpus"] or queue["waiting"] for queue in shed.json("queues"))
 
 
-@pytest.mark.timeout(300 + 30 * KILLS)
-def test_killing_the_server_amid_any_work_loses_repeats_and_leaks_nothing(shed):
+def check_the_histories(shed):
+    """Every start is on record, and a job started again only because it was stopped. Returns the preemptions."""
+    starts, recorded, preemptions = set(shed.read("starts").splitlines()), set(), 0
+    for row in shed.json("jobs"):
+        job = shed.job(row["name"])
+        runs = [{f"{job['name']} {a['number']} {rank}" for rank in range(job["pods"])} for a in job["attempts"]]
+        recorded.update(*runs)
+        preemptions += job["preemptions"]
+        assert {attempt["outcome"] for attempt in job["attempts"][:-1]} <= {"Preempted", "Held"}, job
+        assert job["state"] != "Succeeded" or runs[-1] <= starts, job
+    assert starts <= recorded
+    return preemptions
+
+
+def check_the_writing_stops(shed):
+    api = shed.api()
+
+    def version():
+        return api.get("/api/v1/nodes").raise_for_status().json()["metadata"]["resourceVersion"]
+
+    def is_still():
+        before = version()
+        time.sleep(2)
+        return version() == before
+
+    eventually(is_still, "the last write")
+
+
+@pytest.mark.timeout(300 + 30 * min(KILLS, KILLS_IN_A_ROUND))
+@pytest.mark.parametrize(("seed", "kills"), ROUNDS)
+def test_killing_the_server_amid_any_work_loses_repeats_and_leaks_nothing(shed, seed, kills):
     (shed.folder / "witness").write_text(WITNESS)
     shed.touch("clashes")
     for team in TEAMS:
         shed("queue", "create", team, "--gpus", 2)
-    chance = random.Random(SEED)
+    chance = random.Random(seed)
 
     with socket_address(shed.home) as address:
         transport = httpx.HTTPTransport(uds=address, verify=False, limits=httpx.Limits(max_keepalive_connections=0))
         client = httpx.Client(transport=transport, base_url="http://trainshed/trainshed/v1", timeout=60)
         users = Users(shed, client, chance)
-        for kill in range(1, KILLS + 1):
+        users.preempt()
+        for kill in range(1, kills + 1):
             # Some servers die while they recover, and the others in the middle of a request or of what follows it.
             for _ in range(chance.choice((0, 5, 15))):
                 users.act()
@@ -175,7 +215,16 @@ def test_killing_the_server_amid_any_work_loses_repeats_and_leaks_nothing(shed):
 
             shed.serve(*OPTIONS)
             users.check_nothing_is_forgotten()
-            if kill % KILLS_BETWEEN_RESTS == 0 or kill == KILLS:
+            if kill % KILLS_BETWEEN_RESTS == 0 or kill == kills:
                 users.settle()
+                check_the_processes(shed)
 
-    check_the_aftermath(shed)
+    check_the_writing_stops(shed)
+    done = {
+        "jobs": len(users.submitted),
+        "cancels": len(users.cancelled),
+        "preemptions": check_the_histories(shed),
+        "queue edits": users.queue_edits,
+    }
+    print(f"seed {seed}: {kills} kills,", ", ".join(f"{count} {what}" for what, count in done.items()))
+    assert all(done.values()), done
