@@ -6,6 +6,7 @@ that a user makes can lead the server anywhere.
 
 import os
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from trainshed.accounts import Account
@@ -20,7 +21,7 @@ class Folders:
 
     def passage(self, folder: Path) -> None:
         """Make a folder of the server's, through which users can reach what is theirs and list nothing."""
-        if folder != self.home:
+        if folder != self.home and (self.system or not folder.is_dir()):
             self.passage(folder.parent)
             folder.mkdir(exist_ok=True)
             if self.system:
@@ -33,7 +34,7 @@ class Folders:
         if account:
             os.chown(folder, account.uid, account.gid)
 
-    @property
+    @cached_property
     def pods(self) -> Path:
         return self.home / "pods"
 

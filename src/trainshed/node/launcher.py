@@ -2,6 +2,7 @@
 takes thirty. It ends with the server.
 """
 
+import gc
 import os
 import pickle
 import signal
@@ -55,6 +56,7 @@ def main() -> None:
         signal.signal(signum, signal.SIG_DFL)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     channel = socket.socket(fileno=0)
+    gc.freeze()  # A collection would make a supervisor copy the pages that it shares with us.
     while descriptors := socket.recv_fds(channel, 1, MOST_DESCRIPTORS)[1]:
         if os.fork() == 0:
             _supervise(*descriptors)

@@ -8,7 +8,7 @@ import json
 import os
 import stat
 import sys
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -64,6 +64,21 @@ class Link(NamedTuple):
         path.symlink_to(self.target)
 
 
+class Programs(NamedTuple):
+    """A folder of scripts, by name. There can be hundreds, and those that are alike share one file."""
+
+    scripts: dict[str, bytes]
+
+    def make(self, path: Path) -> None:
+        made: dict[bytes, str] = {}
+        for name, content in self.scripts.items():
+            if content in made:
+                os.link(made[content], f"{path}/{name}")
+            else:
+                File(content, 0o755).make(path / name)
+                made[content] = f"{path}/{name}"
+
+
 class Folder:
     """Unless something is there already."""
 
@@ -89,7 +104,7 @@ class HostPath(NamedTuple):
             (Folder() if kind == "Directory" else File(b"", 0o644)).make(path)
 
 
-Entry = File | Link | Folder | HostPath
+Entry = File | Link | Programs | Folder | HostPath
 
 
 class Mount(NamedTuple):
@@ -174,7 +189,7 @@ class Report:
     cgroups: list[str] = field(default_factory=list)
 
     def save(self, folder: Path) -> None:
-        replace_file(folder / "report.json", json.dumps(asdict(self)).encode(), sync=False)
+        replace_file(folder / "report.json", json.dumps(self, default=vars).encode(), sync=False)
 
     @classmethod
     def load(cls, folder: Path) -> "Report | None":

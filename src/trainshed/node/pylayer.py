@@ -14,7 +14,7 @@ from typing import Any
 from trainshed.accounts import Account
 from trainshed.node import interpreter
 from trainshed.node.errands import errand
-from trainshed.node.plan import Entry, File, Link
+from trainshed.node.plan import Entry, File, Link, Programs
 
 _AT_START = """
 import os, site, sys
@@ -74,15 +74,17 @@ def layer(python: Python, top: Path, path: str) -> tuple[dict[Path, Entry], dict
         top / "lib64": Link(Path("lib")),
     }
     # A script such as torchrun names the underlying Python in its first line, and would start its workers with that.
-    for number, (folder, names) in reversed(list(enumerate(python.scripts.items()))):
-        runner = top / f"run-{number}"
-        entries[runner] = _text(f'#!/bin/sh\nexec {own} {shlex.quote(folder)}/"${{0##*/}}" "$@"\n', 0o755)
-        entries |= dict.fromkeys((programs / name for name in names), Link(runner))
+    scripts: dict[str, bytes] = {}
+    for folder, names in reversed(python.scripts.items()):
+        runner = f'#!/bin/sh\nexec {own} {shlex.quote(folder)}/"${{0##*/}}" "$@"\n'
+        scripts |= dict.fromkeys(names, os.fsencode(runner))
     for suffix in ("", "3", python.version):
+        scripts[f"pip{suffix}"] = os.fsencode(f'#!/bin/sh\nexec {own} -m pip "$@"\n')
+        scripts.pop(f"python{suffix}", None)
         entries[programs / f"python{suffix}"] = Link(Path(python.program))
-        entries[programs / f"pip{suffix}"] = _text(f'#!/bin/sh\nexec {own} -m pip "$@"\n', 0o755)
+    entries[programs] = Programs(scripts)
     return entries, {"PATH": f"{programs}:{path}", "VIRTUAL_ENV": str(top), "PIP_USER": "false"}
 
 
-def _text(text: str, mode: int = 0o644) -> File:
-    return File(os.fsencode(text), mode)
+def _text(text: str) -> File:
+    return File(os.fsencode(text), 0o644)

@@ -11,6 +11,8 @@ from trainshed.cluster.store import Store
 log = logging.getLogger(__name__)
 
 AT_ONCE = 500
+PAUSE = 0.25
+"""Seconds between removals, so that many short jobs share one `rm`."""
 
 
 class Trash:
@@ -29,6 +31,8 @@ class Trash:
             await self._store.durable()
             if complaint := await remove(*folders):
                 log.warning("a job's folder was not wholly removed: %s", complaint)
+            if self._folders.qsize() < AT_ONCE:
+                await asyncio.sleep(PAUSE)
 
 
 async def remove(*folders: Path) -> str:
