@@ -54,9 +54,6 @@ class Client(Protocol):
     def listing(self, what: str) -> list[Json]:
         """Of queues, pools, nodes or runtimes."""
 
-    def gpus(self) -> int:
-        """How many the nodes have."""
-
     def job(self, name: str, *, after: str | None = None) -> Json:
         """With `after`, the answer waits a while for the job to change from that version."""
 
@@ -116,9 +113,6 @@ class EmbeddedClient:
 
     def listing(self, what: str) -> Any:
         return self.get(f"/{what}")
-
-    def gpus(self) -> int:
-        return sum(node["gpus"] for node in self.listing("nodes"))
 
     def usage(self, since: float, until: float) -> Any:
         return self.post("/usage", {"since": since, "until": until})

@@ -105,7 +105,7 @@ def run(dry_run: bool, detach: bool, interactive: bool, namespace: str | None, o
     if not client.is_local:
         image = job["image"] or "its runtime's image (--image names another)"
         note(f"The job runs in {image}. Your folder and environment are not sent; set variables with --env.")
-    if job["gpus"] is None and (gpus := client.gpus()):
+    if job["gpus"] is None and (gpus := result["cluster_gpus"]):
         note(f"This job asks for no GPU, so it will see none of the {gpus} here. Add --gpus N to get some.")
     if dry_run:
         as_json(result["preview"]) if output == "json" else click.echo(plain("\n".join(result["preview"]["lines"])))

@@ -99,6 +99,9 @@ class Desk:
                     previews[index] = new_workload(self._store, jobs.describe(written.obj, runtime), runtime)
             if faults:
                 raise Refused(faults)
+            gpus = teams.capacity(self._store, known={})
+            for index, key, _ in entries:
+                results[index] |= {"cluster_gpus": gpus} if key.kind in JOB_KINDS else {}
             admission = self._admission
             # The scheduler at work never hears of the queues in a dry run.
             if previews and any(key.kind in SETUP_KINDS for _, key, _ in entries):

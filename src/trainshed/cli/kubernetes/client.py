@@ -27,7 +27,6 @@ from trainshed.cli.kubernetes.watch import JobWatch
 from trainshed.cli.printing import note, warn
 from trainshed.cluster.interface import Key
 from trainshed.cluster.kubernetes import credentials
-from trainshed.controllers import teams
 from trainshed.controllers.admission import AdmissionController
 from trainshed.controllers.events import Recorder
 from trainshed.operator import info
@@ -104,9 +103,6 @@ class KubernetesClient:
         seen.partial.discard(kinds.TRAINING_RUNTIME)  # Those of other namespaces are of no use here.
         self._own_up(seen, "those are left out")
         return view(seen)
-
-    def gpus(self) -> int:
-        return teams.capacity(self._wait(self._session.read([kinds.NODE])))
 
     def usage(self, since: float, until: float) -> list[Json]:
         seen = self._wait(self._session.read([WORKLOAD]))
