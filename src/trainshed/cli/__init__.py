@@ -5,10 +5,12 @@ import gc
 import importlib
 import keyword
 
-import click
+gc.set_threshold(50_000)  # Imports and documents make many objects, and hardly any garbage.
 
-from trainshed.cli import options
-from trainshed.home import HomeError
+import click  # noqa: E402
+
+from trainshed.cli import options  # noqa: E402
+from trainshed.home import HomeError  # noqa: E402
 
 _MODULES = {
     "run": ("run",),
