@@ -59,6 +59,12 @@ def test_a_bad_duration_says_what_to_write(text, words):
 
 
 @few
+@given(st.integers(0, 2**31 - 1))
+def test_a_rendered_duration_reads_back(seconds):
+    assert duration.parse(duration.render(seconds)) == seconds
+
+
+@few
 @given(st.text("0123456789.+-eEmsdhKMGi ", max_size=12) | st.text(max_size=5))
 def test_any_text_is_an_amount_or_a_value_error(text):
     with suppress(ValueError):

@@ -56,6 +56,7 @@ def multiplying(levels, width):
         ("a: 1\n  b: 2", "jobs.yaml:2: .*indentation"),
         ("a: &a [*a]", r"jobs.yaml:1: \*a refers to no finished"),
         (multiplying(20, 9), "jobs.yaml:8: .*aliases"),
+        ("---\n".join([multiplying(7, 9)] * 10), r"jobs.yaml:\d+: this file's aliases stand for over 64 MiB"),
         (multiplying(500, 1), "jobs.yaml:101: .*nested"),
         ("a: " + "[" * 50_000, "jobs.yaml:1: .*nest(ed|ing)"),
         ('{"a":' * 5000 + "1" + "}" * 5000, "jobs.yaml:1: .*nest(ed|ing)"),

@@ -314,7 +314,7 @@ def scribbled(path):
         (lambda path: path.write_bytes(b"not a database" * 99), "damaged"),
     ],
 )
-def test_a_newer_or_damaged_store_is_refused_and_never_replaced(unstarted, harm, complaint):
+def test_r7_a_newer_or_damaged_store_is_refused_and_never_replaced(unstarted, harm, complaint):
     unstarted.home.mkdir()
     path = unstarted.home / "store.db"
     Database(path).close()

@@ -37,7 +37,7 @@ class Desk:
         path.write_bytes(trace if isinstance(trace, bytes) else trace.encode())
         words = ["simulate", path, "-f", self.folder / "site.yaml", "--attempts", self.folder / "out.csv", *options]
         result = CliRunner().invoke(trainshed, list(map(str, words)), catch_exceptions=False)
-        assert result.exit_code == code, result.output
+        assert code in (None, result.exit_code), result.output
         return result
 
     def figures(self, trace, *options):

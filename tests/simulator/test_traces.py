@@ -1,8 +1,11 @@
 """The same two jobs, as each kind of trace and each spreadsheet writes them."""
 
 import gzip
+import re
 
 import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
 from tests.simulator.builders import Desk, manifests
 
@@ -63,3 +66,30 @@ def test_rows_need_not_be_sorted(desk):
 )
 def test_a_bad_trace_is_refused_with_its_line(desk, trace, message):
     assert message in desk.run(trace, code=1).stderr
+
+
+PIECES = [
+    *"019.,:;|-+/e \t\n\r\"'#\0ahdK\N{ARABIC-INDIC DIGIT THREE}\N{SUPERSCRIPT TWO}",
+    *("9" * 18, "9" * 5000, "1e18", "1e99", "nan", "inf", "00:00:00", "0001-01-01", "9999-12-31", "T", "Z", "1/2/2026"),
+    *("Gi", "gres/gpu=", "gres/gpu:a=", "mem=", "node=", "cpu="),
+]
+FULL = "submit_time,duration,gpus,queue,name,user,nodes,cpus,memory,priority,time_limit\n0,60,2,a,x,ada,1,4,1Gi,5,1h\n"
+FORMS = [FULL, *(text for text in SAME.values() if isinstance(text, str))]
+
+
+@st.composite
+def spoilt(draw):
+    """A good trace with junk in some of its cells."""
+    parts = re.split(r"([,;|\t\n=])", draw(st.sampled_from(FORMS)))
+    for _ in range(draw(st.integers(1, 3))):
+        cell = 2 * draw(st.integers(len(parts) // 5, len(parts) // 2))
+        parts[cell] = "".join(draw(st.lists(st.sampled_from([*PIECES, parts[cell]]), max_size=4)))
+    return "".join(parts)
+
+
+@settings(max_examples=300, deadline=None, database=None, derandomize=True, suppress_health_check=list(HealthCheck))
+@given(spoilt() | st.binary(max_size=30).map(b"\x1f\x8b".__add__))
+def test_any_trace_is_replayed_or_refused_in_words(desk, trace):
+    result = desk.run(trace, code=None)
+
+    assert result.exit_code == 0 or "Error: " in result.stderr

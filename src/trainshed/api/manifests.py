@@ -17,6 +17,8 @@ DEEPEST = 100
 LARGEST = 16 * 2**20
 """Of one document with its aliases written out: its text, and `_VALUE_SIZE` for each value."""
 _VALUE_SIZE = 16
+MOST_ALIASED = 64 * 2**20
+"""What the aliases of all of a file's documents may add to it."""
 
 _TAG = "tag:yaml.org,2002:"
 # What YAML 1.1 reads as a number or a date, and Kubernetes or the person who typed it does not: 1:30, 2026-01-31.
@@ -132,7 +134,7 @@ class _Builder:
     def __init__(self, events: Iterator[yaml.Event]) -> None:
         self._events = events
         self._anchors: dict[str, _Anchored] = {}
-        self._size = self._deepest = 0
+        self._size = self._deepest = self._aliased = 0
 
     def documents(self) -> Iterator[tuple[int, Any]]:
         for event in self._events:
@@ -147,6 +149,9 @@ class _Builder:
                 raise _fault(event, f"*{event.anchor} refers to no finished &{event.anchor}; put quotes around text")
             anchored = self._anchors[event.anchor]
             self._grow(event, anchored.size, depth + anchored.height)
+            self._aliased += anchored.size
+            if self._aliased > MOST_ALIASED:
+                raise _fault(event, f"this file's aliases stand for over {MOST_ALIASED >> 20} MiB; split it")
             return anchored.value
         size, deepest, self._deepest = self._size, self._deepest, 0
         self._grow(event, _VALUE_SIZE + len(key) + len(getattr(event, "value", "")), depth)

@@ -21,6 +21,8 @@ from trainshed.server.dashboard import passes
 from trainshed.server.desk import Batch, Desk, Move
 from trainshed.server.identity import USER, Identities
 from trainshed.server.reports import receive_report
+from trainshed.server.rest import bodies
+from trainshed.server.rest.replies import TooLarge
 from trainshed.server.retention import Checkpoints
 
 ROOT = "/trainshed/v1"
@@ -103,7 +105,9 @@ class Commands:
 
     async def _batch(self, request: web.Request) -> object:
         act = self._desk.apply if request.match_info["verb"] == "apply" else self._desk.delete
-        return act(request[USER], await _body(request, Batch))
+        if (request.content_length or 0) > request.client_max_size:
+            raise TooLarge(f"one command takes at most {request.client_max_size >> 20} MiB of manifests; split them up")
+        return act(request[USER], _decoded(await request.read(), Batch))
 
     async def _list(self, request: web.Request) -> object:
         listing = request.match_info["listing"]
@@ -216,7 +220,11 @@ class Commands:
 
 
 async def _body(request: web.Request, shape: type[T]) -> T:
+    return _decoded(await bodies.read(request), shape)
+
+
+def _decoded(data: bytes, shape: type[T]) -> T:
     try:
-        return msgspec.json.decode(await request.read(), type=shape)
+        return msgspec.json.decode(data, type=shape)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise BadRequest(f"the request cannot be read: {error}") from error

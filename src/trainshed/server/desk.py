@@ -3,7 +3,9 @@
 import copy
 import json
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from itertools import takewhile
+from typing import TypeVar
 
 from msgspec import Struct
 
@@ -44,6 +46,11 @@ from trainshed.server.registry import Registry, Written, key_of
 from trainshed.translate import nodes, pools, status
 from trainshed.translate.setup import SETUP_KINDS
 
+MOST_FAULTS = 100
+"""A batch is read no further once so many of its documents have been refused."""
+
+T = TypeVar("T")
+
 
 class Batch(Struct, forbid_unknown_fields=True):
     documents: list[Json]
@@ -64,7 +71,7 @@ class Move(Struct, forbid_unknown_fields=True):
 
 
 class Refused(ApiError):
-    """Every fault of a batch at once, by the position of its document."""
+    """The faults of a batch at once, by the position of its document."""
 
     code, reason = 422, "Invalid"
 
@@ -87,7 +94,7 @@ class Desk:
         previews: dict[int, Json] = {}
         with self._store.transaction(dry_run=batch.dry_run):
             entries, faults = placed(batch)
-            for index, key, document in entries:
+            for index, key, document in _while_few(faults, entries):
                 try:
                     written = self._write(user, key, document, batch)
                 except ApiError as error:
@@ -127,7 +134,7 @@ class Desk:
         results: dict[int, Json] = {}
         with self._store.transaction(dry_run=batch.dry_run):
             entries, faults = placed(batch)
-            for index, key, _ in reversed(entries):
+            for index, key, _ in _while_few(faults, reversed(entries)):
                 try:
                     self._registry.delete(user, key)
                     results[index] = _result(key, "deleted", [])
@@ -239,7 +246,7 @@ class Desk:
 def placed(batch: Batch) -> tuple[list[tuple[int, Key, Json]], dict[int, ApiError]]:
     """The documents with their positions and keys, each after those that it may refer to; and the faulty ones."""
     entries, faults, seen = [], dict[int, ApiError](), set[Key]()
-    for index, document in enumerate(batch.documents):
+    for index, document in _while_few(faults, enumerate(batch.documents)):
         try:
             kind = documents.kind_of(document)
             key = key_of(kind, document, batch.namespace)
@@ -251,6 +258,10 @@ def placed(batch: Batch) -> tuple[list[tuple[int, Key, Json]], dict[int, ApiErro
         seen.add(key)
         entries.append((index, key, with_metadata(document, namespace=key.namespace) if kind.namespaced else document))
     return sorted(entries, key=lambda entry: KINDS.index(entry[1].kind)), faults
+
+
+def _while_few(faults: Sized, items: Iterable[T]) -> Iterator[T]:
+    return takewhile(lambda _: len(faults) < MOST_FAULTS, items)
 
 
 def _granting(queue: Json, grants: dict[str, str]) -> Json:
