@@ -76,9 +76,12 @@ def prepare_status(kind: Kind, doc: Json, old: Json, *, strict: bool = True) -> 
     """`old` with the document's status. The uid and resourceVersion are the document's, so a stale write conflicts."""
     doc = {"apiVersion": kind.api_version, "kind": kind.name} | doc
     model = status_model_of(kind, _version_of(kind, doc))
-    found = validate(model, {"metadata": doc.get("metadata"), "status": doc.get("status")})
+    identity = doc.get("metadata")
+    if isinstance(identity, dict):
+        identity = {key: identity.get(key) for key in ("uid", "resourceVersion")}
+    found = validate(model, {"metadata": identity, "status": doc.get("status")})
     given = found.document.get("metadata", {})
-    metadata = old["metadata"] | {key: given[key] for key in ("uid", "resourceVersion") if given.get(key)}
+    metadata = old["metadata"] | {key: value for key, value in given.items() if value}
     new = old | {"metadata": metadata, "status": found.document.get("status", {})}
     # A stale write is left for the store to refuse, because its client knows to retry a conflict.
     if not found.faults and metadata == old["metadata"]:

@@ -1,6 +1,7 @@
 """The kinds that Trainshed serves, and where each lives in the REST API."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 
 @dataclass(frozen=True, eq=False)
@@ -14,7 +15,7 @@ class Kind:
     has_status: bool = False
     short_names: tuple[str, ...] = ()
 
-    @property
+    @cached_property
     def api_version(self) -> str:
         return f"{self.group}/{self.versions[0]}".lstrip("/")
 

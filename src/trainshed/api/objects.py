@@ -4,8 +4,9 @@ A document that has been stored is shared, so it is never changed in place: the 
 """
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import datetime
+from functools import lru_cache
 from typing import Any
 
 from trainshed.api import keys
@@ -23,15 +24,18 @@ def dig(document: Any, *path: str, default: Any = None) -> Any:
 
 
 def name_of(obj: Json) -> str:
-    return str(obj["metadata"]["name"])
+    name: str = obj["metadata"]["name"]
+    return name
 
 
 def namespace_of(obj: Json) -> str:
-    return str(obj["metadata"].get("namespace", ""))
+    namespace: str = obj["metadata"].get("namespace", "")
+    return namespace
 
 
 def uid_of(obj: Json) -> str:
-    return str(obj["metadata"]["uid"])
+    uid: str = obj["metadata"]["uid"]
+    return uid
 
 
 def labels_of(obj: Json) -> Mapping[str, str]:
@@ -61,7 +65,8 @@ def with_annotations(obj: Json, annotations: Mapping[str, str]) -> Json:
 
 def with_status(obj: Json, **fields: Any) -> Json:
     """Set fields of the status; None removes one."""
-    return obj | {"status": {k: v for k, v in (obj.get("status", {}) | fields).items() if v is not None}}
+    status = obj.get("status", {}) | fields
+    return obj | {"status": {k: v for k, v in status.items() if v is not None} if None in status.values() else status}
 
 
 def reference_to(owner: Json) -> Json:
@@ -71,15 +76,25 @@ def reference_to(owner: Json) -> Json:
 
 
 def timestamp(seconds: float) -> str:
+    return _timestamp(seconds // 1)
+
+
+@lru_cache(maxsize=256)
+def _timestamp(seconds: float) -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))
 
 
+@lru_cache(maxsize=1024)
 def seconds_of(stamp: str) -> float:
     return datetime.fromisoformat(stamp).timestamp()
 
 
 def condition(obj: Json, kind: str) -> Json | None:
-    return next((c for c in dig(obj, "status", "conditions", default=()) if c["type"] == kind), None)
+    conditions: Sequence[Json] = (obj.get("status") or {}).get("conditions") or ()
+    for found in conditions:
+        if found["type"] == kind:
+            return found
+    return None
 
 
 def true_condition(obj: Json, kind: str) -> Json | None:

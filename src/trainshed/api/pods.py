@@ -1,7 +1,5 @@
 """What a pod asks of its node, and whether it still does."""
 
-from collections import Counter
-
 from trainshed.api import keys, quantity
 from trainshed.api.objects import Json, annotations_of, dig
 
@@ -28,23 +26,26 @@ def grace_of(pod: Json) -> int:
 
 def requests(pod_spec: Json) -> dict[str, int]:
     """Containers and sidecars add up, an init container counts only if it needs more, and overhead comes on top."""
-    running: Counter[str] = Counter()
-    starting: Counter[str] = Counter()
+    running: dict[str, int] = {}
+    starting: list[dict[str, int]] = []
     for container in pod_spec.get("initContainers") or ():
         if container.get("restartPolicy") == "Always":
-            running.update(_requested(container))
+            running = _sum(running, _requested(container))
         else:
             # It runs beside the sidecars that were listed before it.
-            starting |= running + Counter(_requested(container))
+            starting.append(_sum(running, _requested(container)))
     for container in pod_spec.get("containers") or ():
-        running.update(_requested(container))
-    for resource, amount in starting.items():
-        running[resource] = max(running[resource], amount)
+        running = _sum(running, _requested(container))
+    for needed in starting:
+        running |= {resource: amount for resource, amount in needed.items() if amount > running.get(resource, 0)}
     if whole_pod := pod_spec.get("resources"):
         # The pod's own request replaces its containers'. Its limit stands in only where they ask for nothing.
-        running = Counter(_amounts(whole_pod.get("limits")) | running | _amounts(whole_pod.get("requests")))
-    running.update(_amounts(pod_spec.get("overhead")))
-    return dict(running)
+        running = _amounts(whole_pod.get("limits")) | running | _amounts(whole_pod.get("requests"))
+    return _sum(running, _amounts(pod_spec.get("overhead")))
+
+
+def _sum(some: dict[str, int], more: dict[str, int]) -> dict[str, int]:
+    return some | {resource: some.get(resource, 0) + amount for resource, amount in more.items()}
 
 
 def _requested(container: Json) -> dict[str, int]:

@@ -41,6 +41,7 @@ def parse(value: str | int | float, resource: str) -> int:
     return amount
 
 
+@lru_cache(maxsize=4096)
 def render(amount: int, resource: str) -> str:
     """The shortest exact spelling, as Kubernetes prints it."""
     if resource == "cpu":

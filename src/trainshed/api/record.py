@@ -103,8 +103,11 @@ class Record(msgspec.Struct, frozen=True, omit_defaults=True):
         return sum(a.ending.spends_retry for a in self.attempts if a.ending)
 
 
+_DECODER = msgspec.json.Decoder(Record)
+
+
 def record_of(workload: Json) -> Record:
-    return msgspec.json.decode(annotations_of(workload).get(keys.RECORD, "{}"), type=Record)
+    return _DECODER.decode(annotations_of(workload).get(keys.RECORD, "{}"))
 
 
 def with_record(workload: Json, record: Record) -> Json:

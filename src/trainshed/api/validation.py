@@ -4,7 +4,6 @@ msgspec passes a well-formed document in one call. Only when it objects is the d
 every fault rather than the first and to put each in words.
 """
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
@@ -50,20 +49,21 @@ def validate(model: type[M], doc: Json) -> Findings[M]:
 def _finish(shape: Shape, value: Any, raw: Any, path: str, found: Findings[Any]) -> Any:
     """Run the rules over a well-typed value, and build its stored form from what was submitted."""
     for check in shape.checks:
-        _report(check(value), path, found)
+        for cause in check(value):
+            _report(cause, path, found)
     if shape.model:
         doc = {}
-        for key, part in _with_defaults(shape, raw).items():
-            child = shape.fields.get(key)
+        for key, part in (_with_defaults(shape, raw) if shape.defaults else raw).items():
             if part is None:
                 continue
-            if child is None:
+            if (child := shape.fields.get(key)) is None:
                 doc[key] = _free_form(part, _join(path, key), found)
             elif child.plain:
                 doc[key] = part
             else:
                 doc[key] = _finish(child, getattr(value, shape.attributes[key]), part, _join(path, key), found)
-        _report(value.faults(), path, found)
+        for cause in value.faults():
+            _report(cause, path, found)
         return value.stored(doc)
     item = shape.item
     if item is None:
@@ -76,7 +76,7 @@ def _finish(shape: Shape, value: Any, raw: Any, path: str, found: Findings[Any])
 
 
 def _with_defaults(shape: Shape, raw: Json) -> Json:
-    return raw | {k: v for k, v in shape.defaults.items() if raw.get(k) is None} if shape.defaults else raw
+    return raw | {k: v for k, v in shape.defaults.items() if raw.get(k) is None}
 
 
 def _free_form(raw: Any, path: str, found: Findings[Any], depth: int = 0) -> Any:
@@ -139,10 +139,9 @@ def _check_sound_parts(shape: Shape, raw: Any, path: str, found: Findings[Any]) 
             _check_sound_parts(shape.item, part, f"{path}[{index}]", found)
 
 
-def _report(causes: Iterable[Cause], path: str, found: Findings[Any]) -> None:
-    for cause in causes:
-        placed = cause._replace(field=_join(path, cause.field))
-        (found.advice if isinstance(cause, Advice) else found.faults).append(placed)
+def _report(cause: Cause, path: str, found: Findings[Any]) -> None:
+    placed = cause._replace(field=_join(path, cause.field))
+    (found.advice if isinstance(cause, Advice) else found.faults).append(placed)
 
 
 def _join(path: str, inner: str) -> str:

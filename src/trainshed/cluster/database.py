@@ -1,5 +1,6 @@
 """The SQLite file: its format, and the checks that keep a newer or damaged one from being used or replaced."""
 
+import asyncio
 import os
 import sqlite3
 from collections.abc import Collection, Iterator, Mapping
@@ -69,7 +70,7 @@ class Database:
             self._connection.execute("PRAGMA synchronous = FULL")
             for step in range(found + 1, FORMAT + 1):
                 self._connection.executescript(f"BEGIN; {_UPGRADES[step]} PRAGMA user_version = {step}; COMMIT;")
-            self._reader = _reader(path)  # Commits run in another thread, and nothing may see half of one.
+            self._reader = _reader(path)  # Nothing may see a commit that is under way.
             self.version: int = self._connection.execute("SELECT version FROM counter").fetchone()[0]
         except sqlite3.Error as error:
             if getattr(error, "sqlite_errorcode", None) in _NO_ROOM:
@@ -138,10 +139,13 @@ class Database:
         except sqlite3.Error as error:
             raise StorageFailed(f"cannot read {self.path}: {error}") from error
 
-    def commit(self, batch: Batch) -> None:
-        """All of it or none. Returns once it is on the disk."""
-        with self._connection as connection:
-            run = connection.executemany
+    async def commit(self, batch: Batch) -> None:
+        """All of it or none. Returns once it is on the disk.
+
+        Only the wait for the disk is left to a thread: there, each row would queue for the interpreter's lock.
+        """
+        try:
+            run = self._connection.executemany
             run(f"DELETE FROM objects {_AT_KEY}", (_row(key) for key, obj in batch.writes.items() if obj is None))
             run(
                 "INSERT INTO objects VALUES (?, ?, ?, ?, 0) "
@@ -152,7 +156,11 @@ class Database:
             owned = ((owner, *_row(key)) for key, owners in batch.shelved.items() for owner in owners)
             run("INSERT OR IGNORE INTO shelved_under VALUES (?, ?, ?, ?)", owned)
             run("DELETE FROM shelved_under WHERE owner = ?", zip(batch.deleted))
-            connection.execute("UPDATE counter SET version = ?", (batch.version,))
+            self._connection.execute("UPDATE counter SET version = ?", (batch.version,))
+            await asyncio.to_thread(self._connection.commit)
+        except sqlite3.Error:
+            self._connection.rollback()
+            raise
 
     def close(self) -> None:
         self._reader.close()

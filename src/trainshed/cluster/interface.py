@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from trainshed.api.errors import Conflict, NotFound
 from trainshed.api.kinds import BY_NAME, Kind
-from trainshed.api.objects import Json, name_of, namespace_of, uid_of
+from trainshed.api.objects import Json, name_of, namespace_of, uid_of, with_metadata
 
 
 class Key(NamedTuple):
@@ -27,6 +27,10 @@ class Change(NamedTuple):
     """The object now or, if it is gone, as it last was."""
     old: Json | None
     deleted: bool = False
+
+    @property
+    def only_status(self) -> bool:
+        return not self.deleted and self.old is not None and _without_status(self.old) == _without_status(self.obj)
 
 
 Listener = Callable[[Change], None]
@@ -123,7 +127,8 @@ class Cluster(ABC):
         """Put an object in the cache, or take it out."""
         spaces = self._objects[key.kind]
         space = spaces.setdefault(key.namespace, {})
-        if (before := owners_of(space.get(key.name))) != (after := owners_of(obj)):
+        if _references(old := space.get(key.name)) != _references(obj):
+            before, after = owners_of(old), owners_of(obj)
             for uid in before - after:
                 del self._owned[uid][key]
                 if not self._owned[uid]:
@@ -144,4 +149,12 @@ class Cluster(ABC):
 
 def owners_of(obj: Json | None) -> set[str]:
     """Their uids."""
-    return {owner["uid"] for owner in obj["metadata"].get("ownerReferences") or ()} if obj else set()
+    return {owner["uid"] for owner in _references(obj) or ()}
+
+
+def _references(obj: Json | None) -> list[Json] | None:
+    return obj["metadata"].get("ownerReferences") if obj else None
+
+
+def _without_status(obj: Json) -> Json:
+    return with_metadata(obj, resourceVersion=None, managedFields=None) | {"status": None}

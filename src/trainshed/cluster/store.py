@@ -203,7 +203,7 @@ class Store(Cluster):
             shelving, self._to_shelve = self._to_shelve, {}
             batch = self._batch(changes, shelving)
             try:
-                await asyncio.to_thread(self._database.commit, batch)
+                await self._database.commit(batch)
             except sqlite3.Error as error:
                 # Memory is now ahead of the disk, so the only safe way on is to start again from the disk.
                 self._failure = f"nothing was stored, because {unwritable(self._database.path.parent, error)}"

@@ -25,7 +25,7 @@ from trainshed.scheduler.specs import Admission, PodSet, WorkloadSpec
 from trainshed.translate import status, words, workloads
 from trainshed.translate.evictions import Eviction
 from trainshed.translate.settings import settings
-from trainshed.translate.setup import SETUP_KINDS, UNREADABLE, Setup, describe_fault
+from trainshed.translate.setup import QUOTA_KINDS, SETUP_KINDS, UNREADABLE, Setup, describe_fault
 from trainshed.translate.waits import Speaker
 
 
@@ -125,6 +125,8 @@ class Ledger:
         return entry.obj if entry else None
 
     def _on_change(self, change: Change) -> None:
+        if change.kind in QUOTA_KINDS and change.only_status:
+            return  # Our own report.
         if change.kind is not POD or not workloads.is_ours(change.obj):
             self._read_later(Key.of(change.kind, change.obj))
 

@@ -76,8 +76,7 @@ class QueueReporter:
         if is_deleting(obj):
             self._leaving.add(key)
         # Our own reports come back as changes of status alone. Answering those would undo the pacing.
-        only_status = change.old and _without_version(obj) == _without_version(change.old)
-        if not only_status:
+        if not change.only_status:
             self._queue.add(key)
 
     async def _pace(self) -> NoReturn:
@@ -126,7 +125,3 @@ class QueueReporter:
         elif key.kind is LOCAL_QUEUE and (local := self._scheduler.local_queue_status(key.namespace, key.name)):
             obj = queue_status.local_queue(obj, local, now)
         return queue_status.unreadable(obj, fault, now) if fault else obj
-
-
-def _without_version(obj: Json) -> Json:
-    return {**obj["metadata"], "resourceVersion": None, "managedFields": None}

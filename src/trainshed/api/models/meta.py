@@ -48,6 +48,7 @@ Text = Annotated[str, matching(r"[^\x00]*", "free of NUL characters, which no pr
 Duration = Annotated[str, parsed_by(duration.parse)]
 
 
+@lru_cache(maxsize=1024)
 def _parse_time(text: str) -> None:
     if not re.fullmatch(r"[1-9]\d{3}-\d\d-\d\dT\d\d:\d\d:\d\d(\.\d+)?(Z|[+-]\d\d:\d\d)", text):
         raise ValueError(f"{shown(text)} is not a time; write it like 2026-01-31T09:30:00Z")

@@ -50,7 +50,8 @@ def decode(data: bytes, content_type: str, validation: str = "Ignore") -> tuple[
         raise BadRequest(f"the request's body is not JSON: {error}") from error
     except RecursionError:
         raise _too_deep() from None
-    check_depth(value)
+    if data.count(b"{") + data.count(b"[") >= DEEPEST:
+        check_depth(value)
     unchecked = validation == "Ignore" or msgspec.json.encode(value) == data.rstrip()
     repeated = [] if unchecked else [f'duplicate field "{key}"' for key in _repeated_keys(data)]
     if repeated and validation == "Strict":

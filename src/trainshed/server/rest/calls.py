@@ -1,8 +1,7 @@
 """What a request asks for: its path and its options."""
 
-from dataclasses import dataclass
-
 from aiohttp import hdrs, web
+from msgspec import Struct
 
 from trainshed.api.errors import BadRequest, NotFound
 from trainshed.api.kinds import KINDS, NAMESPACE, POD, Kind
@@ -24,8 +23,7 @@ def subresources(kind: Kind) -> list[str]:
     return ["status"] * kind.has_status + ["log"] * (kind is POD)
 
 
-@dataclass(frozen=True, slots=True)
-class Call:
+class Call(Struct, frozen=True):
     request: web.Request
     user: User
     kind: Kind

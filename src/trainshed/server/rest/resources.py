@@ -1,6 +1,7 @@
 """The verbs on objects and their collections."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -74,12 +75,13 @@ class Resources:
 
     def _write(self, write: Callable[[Registry, Call, Any], Written], call: Call, data: bytes) -> web.Response:
         body, warnings = bodies.decode(data, call.request.content_type, call.validation)
+        dry_run = call.dry_run
         try:
-            with self._store.transaction(dry_run=call.dry_run):
+            with self._store.transaction(dry_run=True) if dry_run else nullcontext():
                 written = write(self._registry, call, body)
         except documents.UnknownFields as error:
             return reply(error.status() | BadRequest(str(error)).status(), code=BadRequest.code)
-        obj = self._as_not_stored(call, written.obj) if call.dry_run else written.obj
+        obj = self._as_not_stored(call, written.obj) if dry_run else written.obj
         warnings += [w for w in written.warnings if call.validation != "Ignore" or "unknown field" not in w]
         return reply(self._shown(call, obj), code=201 if written.action == "created" else 200, warnings=warnings)
 

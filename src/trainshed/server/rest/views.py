@@ -1,9 +1,9 @@
 """The forms in which a client can ask to see objects: whole, as their metadata alone, or as a table."""
 
 import re
-from dataclasses import dataclass
 
 from aiohttp import hdrs
+from msgspec import Struct
 
 from trainshed.api import documents
 from trainshed.api.kinds import Kind
@@ -17,8 +17,7 @@ _TABLE, _METADATA = "Table", "PartialObjectMetadata"
 _FORM = re.compile(rf"application/json[^,]*;\s*as=({_TABLE}|{_METADATA})")
 
 
-@dataclass(frozen=True)
-class View:
+class View(Struct, frozen=True):
     cluster: Cluster
     kind: Kind
     version: str

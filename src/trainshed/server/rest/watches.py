@@ -138,7 +138,7 @@ class Watches:
 
     def _on_commit(self, batch: list[Change]) -> None:
         watched: defaultdict[tuple[Kind, str], list[_Event]] = defaultdict(list)
-        for change in batch:
+        for change in batch if self._backlogs else ():
             event = _Event(change)
             for scope in _scopes(change) & self._backlogs.keys():
                 watched[scope].append(event)
