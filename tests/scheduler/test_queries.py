@@ -85,3 +85,16 @@ def test_status_and_changes_follow_the_work():
     assert cluster.scheduler.local_queue_status("ns", "speech").usage[specs.Cell("default", GPU)] == 6
     assert cluster.scheduler.take_changes() == Changes(("speech",), (("ns", "speech"),), ("root",))
     assert cluster.scheduler.take_changes() == Changes((), (), ())
+
+
+def test_a_bare_reason_costs_no_walk_along_the_line():
+    cluster = Cluster()
+    cluster.nodes(8)
+    cluster.queue("team", 8)
+    for name in ("runs", "first", "second"):
+        cluster.submit(name, "team", 8)
+
+    bare, whole = (cluster.scheduler.why("second", remedies=remedies) for remedies in (False, True))
+
+    assert (bare.wait, bare.ahead) == (whole.wait, ())
+    assert whole.ahead == ("first",)

@@ -90,7 +90,9 @@ def outlook(state: State, workload: Workload, *, remedies: bool) -> Outlook:
         if isinstance(result.reason, NoQuota):
             refusals = tuple(_with_owners(state, queue, refusal) for refusal in result.reason.refusals)
             result = structs.replace(result, reason=structs.replace(result.reason, refusals=refusals))
-    return _in_line(structs.replace(result, reserved=bool(state.reservation_of(workload))), workload, queue)
+    result = structs.replace(result, reserved=bool(state.reservation_of(workload)), cluster_queue=queue.name)
+    # Its place takes a look at every shape, which is too much to spend on each waiting workload's reason.
+    return _in_line(result, workload, queue) if remedies else result
 
 
 def _reserved(reservation: Reservation) -> Reserved:
