@@ -48,13 +48,13 @@ class Shed:
         self.server = None
         self.prefix = []
         """What every command is started through."""
-        self._server_log = root / "serve.log"
+        self.server_log = root / "serve.log"
 
     def serve(self, *options):
         """Start `trainshed serve`, such as `serve("--gpus", 8)`, and wait until it is ready."""
-        with self._server_log.open("a") as log:
+        with self.server_log.open("a") as log:
             self.server = self.spawn("serve", *options, stderr=log)
-        assert "ready" in self.server.stdout.readline(), self._server_log.read_text()
+        assert "ready" in self.server.stdout.readline(), self.server_log.read_text()
         return self
 
     def kill(self):
@@ -164,7 +164,7 @@ class Shed:
             os.close(descriptor)
 
     def logged(self):
-        logs = (self._server_log, self.home / "server.log", *self.home.glob("pods/*/supervisor.err"))
+        logs = (self.server_log, self.home / "server.log", *self.home.glob("pods/*/supervisor.err"))
         return "".join(path.read_text() for path in logs if path.exists())
 
 

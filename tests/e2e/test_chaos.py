@@ -16,6 +16,7 @@ import httpx
 import psutil
 import pytest
 
+from tests.e2e import forked
 from tests.e2e.test_recovery import OPTIONS, shell_job
 from tests.shed import eventually
 from trainshed.api import keys
@@ -60,11 +61,11 @@ class Users:
     def order(self, verb, name):
         return self.post(f"/namespaces/default/jobs/{name}/{verb}", refusals=[409])
 
-    def states(self):
-        return {job["name"]: job["state"] for job in self.client.get("/jobs").raise_for_status().json()}
+    def states(self, **which):
+        return {job["name"]: job["state"] for job in self.client.get("/jobs", params=which).raise_for_status().json()}
 
     def act(self):
-        unfinished = [name for name, state in self.states().items() if state not in ENDED]
+        unfinished = list(self.states(active=True))
         acts = [self.edit_queue, *[self.submit] * 5 * (len(unfinished) < MOST_UNFINISHED)]
         if unfinished:
             name = self.chance.choice(unfinished)
@@ -122,11 +123,12 @@ class Users:
 
     def settle(self):
         def reach(names, *states):
-            def late():
-                return {name: state for name, state in self.states().items() if name in names and state not in states}
+            def late(**which):
+                found = self.states(**which)
+                return {name: found[name] for name in found.keys() & names if found[name] not in states}
 
             with suppress(AssertionError):
-                eventually(lambda: not late(), timeout=180)
+                eventually(lambda: not late(active=True), timeout=180)
             assert not late()
 
         reach(self.cancelled, *ENDED)
@@ -195,7 +197,8 @@ def test_killing_the_server_amid_any_work_loses_repeats_and_leaks_nothing(shed, 
     shed.touch("clashes")
     for team in TEAMS:
         shed("queue", "create", team, "--gpus", 2)
-    chance = random.Random(seed)
+    shed("stop")
+    chance, server = random.Random(seed), forked.serve(shed, *OPTIONS)
 
     with socket_address(shed.home) as address:
         transport = httpx.HTTPTransport(uds=address, verify=False, limits=httpx.Limits(max_keepalive_connections=0))
@@ -206,14 +209,14 @@ def test_killing_the_server_amid_any_work_loses_repeats_and_leaks_nothing(shed, 
             # Some servers die while they recover, and the others in the middle of a request or of what follows it.
             for _ in range(chance.choice((0, 5, 15))):
                 users.act()
-            threading.Timer(chance.uniform(0, 0.3), shed.server.kill).start()
+            threading.Timer(chance.uniform(0, 0.3), server.kill).start()
             with suppress(httpx.TransportError):
                 while True:
                     users.act()
-            shed.server.communicate()
-            assert shed.server.returncode == -9, shed.logged()
+            server.join()
+            assert server.exitcode == -9, shed.logged()
 
-            shed.serve(*OPTIONS)
+            server = forked.serve(shed, *OPTIONS)
             users.check_nothing_is_forgotten()
             if kill % KILLS_BETWEEN_RESTS == 0 or kill == kills:
                 users.settle()
