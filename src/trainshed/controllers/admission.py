@@ -15,6 +15,7 @@ from trainshed.controllers.events import Recorder
 from trainshed.controllers.ledger import Ledger
 from trainshed.controllers.priorities import PriorityController
 from trainshed.controllers.queues import QueueReporter
+from trainshed.controllers.rush import Rush
 from trainshed.controllers.waiting import WaitReporter
 from trainshed.controllers.watchdog import Watchdog
 from trainshed.controllers.work import TURN
@@ -39,13 +40,14 @@ class AdmissionController:
         self._cluster, self._configuration, self._clock = cluster, configuration, clock
         self._ledger = Ledger(cluster, configuration, recorder, clock)
         self._scheduler = self._ledger.scheduler
-        pods_ready = configuration.wait_for_pods_ready
-        self._decisions = DecisionWriter(self._ledger, block_admission=bool(pods_ready and pods_ready.block_admission))
-        self._waits = WaitReporter(self._ledger, self._decisions)
-        self._queues = QueueReporter(self._ledger, self._decisions, fair_sharing=bool(configuration.fair_sharing))
+        pods_ready, rush = configuration.wait_for_pods_ready, Rush(clock)
+        block_admission = bool(pods_ready and pods_ready.block_admission)
+        self._decisions = DecisionWriter(self._ledger, rush, block_admission=block_admission)
+        self._waits = WaitReporter(self._ledger, self._decisions, rush)
+        self._queues = QueueReporter(self._ledger, self._decisions, rush, fair_sharing=bool(configuration.fair_sharing))
         self._priorities = PriorityController(cluster)
         self._watchdog = Watchdog(cluster, pods_ready, recorder, clock)
-        self._ledger.on_event.append(self._on_event)
+        self._ledger.on_event.extend([rush.on_event, self._on_event])
 
     async def run(self) -> None:
         await self._catch_up()

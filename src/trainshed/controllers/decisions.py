@@ -13,6 +13,7 @@ from trainshed.api.objects import Json, seconds_of, true_condition, uid_of, with
 from trainshed.api.placement import with_placement
 from trainshed.controllers.ledger import Entry, Grant, Ledger
 from trainshed.controllers.readiness import ReadinessGate
+from trainshed.controllers.rush import Rush
 from trainshed.controllers.work import WorkQueue
 from trainshed.scheduler import effects
 from trainshed.scheduler.specs import Admission
@@ -30,8 +31,8 @@ PATIENCE = 1.0
 class DecisionWriter:
     """A write that fails is tried again, and its room stays held: it may have landed, with only the reply lost."""
 
-    def __init__(self, ledger: Ledger, *, block_admission: bool) -> None:
-        self._ledger, self._cluster = ledger, ledger.cluster
+    def __init__(self, ledger: Ledger, rush: Rush, *, block_admission: bool) -> None:
+        self._ledger, self._cluster, self._rush = ledger, ledger.cluster, rush
         self._queue = WorkQueue(self._reconcile)
         self._gate = ReadinessGate(ledger.cluster, self._queue.add) if block_admission else None
         self._unwritten: set[str] = set()
@@ -97,6 +98,8 @@ class DecisionWriter:
             self._ledger.undo(entry, grant)
             return
         self._ledger.confirm(entry, grant)
+        if self._rush.is_on:
+            return  # The conditions say as much, and these events would crowd out the rarer ones.
         queue = grant.admission.cluster_queue
         queued = status.since(entry.obj, status.REQUEUED) or seconds_of(written["metadata"]["creationTimestamp"])
         waited = duration.render(grant.admission.at - queued)
@@ -143,7 +146,7 @@ class DecisionWriter:
             return
         recorder, cause = self._ledger.recorder, eviction.cause
         recorder.record(written, f"EvictedDueTo{eviction.reason}", eviction.message)
-        if isinstance(cause, effects.Preempted):
+        if isinstance(cause, effects.Preempted) and not self._rush.is_on:
             recorder.record(written, status.PREEMPTED, eviction.message)
             if (preemptor := self._ledger.entries.get(cause.preemptor)) and preemptor.spec:
                 victim = self._ledger.speaker(preemptor.spec).name(uid_of(written))

@@ -8,6 +8,7 @@ from trainshed.api.objects import Json, is_deleting, with_metadata
 from trainshed.cluster.interface import Change, Key
 from trainshed.controllers.decisions import DecisionWriter
 from trainshed.controllers.ledger import Ledger
+from trainshed.controllers.rush import Rush
 from trainshed.controllers.work import WorkQueue
 from trainshed.scheduler import events
 from trainshed.translate import queue_status
@@ -17,6 +18,8 @@ IN_USE = "kueue.x-k8s.io/resource-in-use"
 
 PAUSE_PER_QUEUE, SHORTEST_PAUSE, LONGEST_PAUSE = 0.05, 0.05, 5.0
 """Seconds between reports of usage. The more queues are busy, the less often each is written."""
+RUSHED = 6
+"""A rush makes the pause up to so many times as long."""
 
 _PROTECTED = (CLUSTER_QUEUE, RESOURCE_FLAVOR, TOPOLOGY)
 _ROUTINE = (
@@ -39,8 +42,8 @@ def with_protection(obj: Json, protected: bool) -> Json:
 class QueueReporter:
     """An edit shows at once, because clients wait for `Active`. Usage follows at a pace."""
 
-    def __init__(self, ledger: Ledger, decisions: DecisionWriter, *, fair_sharing: bool) -> None:
-        self._ledger, self._decisions, self._fair_sharing = ledger, decisions, fair_sharing
+    def __init__(self, ledger: Ledger, decisions: DecisionWriter, rush: Rush, *, fair_sharing: bool) -> None:
+        self._ledger, self._decisions, self._rush, self._fair_sharing = ledger, decisions, rush, fair_sharing
         self._cluster, self._scheduler = ledger.cluster, ledger.scheduler
         self._queue = WorkQueue(self._reconcile)
         self._leaving: set[Key] = set()
@@ -85,7 +88,11 @@ class QueueReporter:
             await asyncio.sleep(SHORTEST_PAUSE)
             await self._decisions.give_way()
             self._moved.clear()
-            await asyncio.sleep(min(self._report_changes() * PAUSE_PER_QUEUE, LONGEST_PAUSE))
+            pause = min(self._report_changes() * PAUSE_PER_QUEUE, LONGEST_PAUSE)
+            for _ in range(RUSHED):
+                await asyncio.sleep(pause)
+                if not self._rush.is_on:
+                    break
 
     def _report_changes(self) -> int:
         changes = self._scheduler.take_changes()

@@ -9,6 +9,7 @@ from trainshed.api.kinds import WORKLOAD
 from trainshed.api.objects import Json, condition, true_condition, uid_of, with_status
 from trainshed.controllers.decisions import DecisionWriter
 from trainshed.controllers.ledger import Entry, Ledger
+from trainshed.controllers.rush import Rush
 from trainshed.controllers.work import WorkQueue
 from trainshed.scheduler import events, reasons
 from trainshed.scheduler.reasons import Wait
@@ -16,10 +17,8 @@ from trainshed.translate import status, waits, words, workloads
 
 PAUSE = 0.2
 """Seconds between rounds. A Workload that is admitted within one is spared the write."""
-ROUND = 500
-"""Workloads with a new reason that one round takes on."""
-RUSH, RUSHED_ROUND = 50, 20
-"""After more events than that in one pause, a round takes on only so many: their reasons will not last."""
+ROUND, RUSHED_ROUND = 500, 1
+"""Workloads with a new reason that one round takes on. In a rush, most are admitted before anybody would read it."""
 SWEEP_TIME = 0.005
 """Seconds that one round spends on checking the others."""
 
@@ -29,13 +28,14 @@ _OUT_OF_LINE = (Wait.INACTIVE, Wait.BACKOFF, Wait.SUSPENDED)
 class WaitReporter:
     """The scheduler says when the kind of a reason changes. A slow sweep finds changes of wording within a kind."""
 
-    def __init__(self, ledger: Ledger, decisions: DecisionWriter) -> None:
-        self._ledger, self._decisions = ledger, decisions
+    def __init__(self, ledger: Ledger, decisions: DecisionWriter, rush: Rush) -> None:
+        self._ledger, self._decisions, self._rush = ledger, decisions, rush
         self._queue = WorkQueue(self._reconcile)
         self._fresh: OrderedDict[str, None] = OrderedDict()
         self._unswept: list[Entry] = []
         self._sweep_again = False
-        self._events = 0
+        self._allowance = 0
+        """Writes left to this round, if there is a rush."""
         self._wake = asyncio.Event()
         ledger.on_event.append(self._on_event)
 
@@ -50,7 +50,6 @@ class WaitReporter:
 
     def _on_event(self, event: events.Event) -> None:
         self._sweep_again = True
-        self._events += 1
         self._wake.set()
         if isinstance(event, events.WorkloadUpserted):
             self.add(event.spec.uid)
@@ -62,9 +61,8 @@ class WaitReporter:
             if not (self._fresh or self._unswept or self._sweep_again):
                 self._wake.clear()
                 await self._wake.wait()
-            self._events = 0
             await asyncio.sleep(PAUSE)
-            rushed = self._events > RUSH
+            rushed, self._allowance = self._rush.is_on, RUSHED_ROUND
             room = RUSHED_ROUND if rushed else ROUND
             while self._fresh and room:
                 uid, _ = self._fresh.popitem(last=False)
@@ -85,6 +83,11 @@ class WaitReporter:
                 self._queue.add(uid_of(entry.obj))
 
     async def _reconcile(self, uid: str) -> None:
+        if self._rush.is_on:
+            if not self._allowance:  # It was taken on before the rush began.
+                self.add(uid)
+                return
+            self._allowance -= 1
         await self._decisions.give_way()
         self._ledger.catch_up()
         if (entry := self._ledger.entries.get(uid)) is None:
@@ -94,7 +97,7 @@ class WaitReporter:
             WORKLOAD, entry.obj, lambda w: self._reported(entry, w), status=True
         )
         after = condition(written, status.QUOTA_RESERVED) if written else None
-        if written and after and after["message"] != before.get("message") and not entry.fault:
+        if written and after and after["message"] != before.get("message") and not (entry.fault or self._rush.is_on):
             self._ledger.recorder.record(written, after["reason"], after["message"], warning=True)
 
     def _reported(self, entry: Entry, workload: Json) -> Json | None:
