@@ -103,9 +103,11 @@ class Driver:
 
     async def run(self):
         await self.set_up()
-        async with self.session.get(f"{API}/workloads?watch=true") as watch, asyncio.TaskGroup() as group:
+        async with self.session.get(f"{API}/workloads") as listing:
+            version = (await listing.json())["metadata"]["resourceVersion"]
+        async with asyncio.TaskGroup() as group:
             begin = time.monotonic()
-            loops = [self.follow(watch), self.submit(begin), *(self.write() for _ in range(CLIENTS))]
+            loops = [self.follow(version), self.submit(begin), *(self.write() for _ in range(CLIENTS))]
             tasks = [group.create_task(loop) for loop in loops]
             await self.done.wait()
             taken = time.monotonic() - begin
@@ -135,9 +137,18 @@ class Driver:
         workload = _object("Workload", name, queue, queueName=queue, priority=size.priority, podSets=pod_sets)
         await self.send("POST", f"{API}/namespaces/{queue}/workloads", workload)
 
-    async def follow(self, watch):
-        async for line in watch.content:
-            workload = msgspec.json.decode(line)["object"]
+    async def changes(self, version):
+        """kube-apiserver ends a watch that falls behind."""
+        while True:
+            async with self.session.get(f"{API}/workloads?watch=true&resourceVersion={version}") as watch:
+                async for line in watch.content:
+                    event = msgspec.json.decode(line)
+                    assert event["type"] != "ERROR", event
+                    version = event["object"]["metadata"]["resourceVersion"]
+                    yield event["object"]
+
+    async def follow(self, version):
+        async for workload in self.changes(version):
             key = workload["metadata"]["namespace"], workload["metadata"]["name"]
             self.latest[key] = workload
             if true_condition(workload, status.FINISHED):
@@ -156,7 +167,6 @@ class Driver:
                     self.waits[size.name].append(time.monotonic() - since)
                     self.created[key] = None, size
                 self.timers[key] = asyncio.get_running_loop().call_later(size.run_time, self.later, self.finish, key)
-        raise AssertionError("the watch ended")
 
     async def finish(self, key):
         while key in self.timers and not await self.put_status(
