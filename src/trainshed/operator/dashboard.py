@@ -8,24 +8,21 @@ from contextlib import suppress
 
 from trainshed.api import keys, submission
 from trainshed.api.errors import AlreadyExists, ApiError
-from trainshed.api.kinds import BY_NAME, POD, SECRET, WORKLOAD
-from trainshed.api.objects import Json, with_annotations
+from trainshed.api.kinds import POD, SECRET
+from trainshed.api.objects import Json
 from trainshed.cluster.interface import Key
 from trainshed.cluster.kubernetes.cluster import KubernetesCluster
 from trainshed.controllers.admission import AdmissionController
-from trainshed.controllers.workloads import workload_of
-from trainshed.server.dashboard.routes import Backend, Verb
+from trainshed.server.dashboard.routes import Backend
 from trainshed.server.identity import User
+from trainshed.server.orders import Verb, edit_for
 
 
 async def backend(cluster: KubernetesCluster, admission: Callable[[], AdmissionController]) -> Backend:
     key = await _signing_key(cluster)
 
     async def order(user: User, job: Json, verb: Verb) -> None:
-        if verb == "cancel":
-            await cluster.modify(BY_NAME[job["kind"]], job, lambda job: with_annotations(job, {keys.CANCEL: "true"}))
-        elif workload := workload_of(cluster, job):
-            await cluster.modify(WORKLOAD, workload, lambda w: w | {"spec": w["spec"] | {"active": verb == "release"}})
+        await cluster.modify(*edit_for(cluster, job, verb))
 
     async def log(namespace: str, pod: str, container: str, lines: int) -> bytes:
         query = {"container": container, "tailLines": str(lines)}

@@ -25,7 +25,6 @@ from trainshed.api.kinds import (
 )
 from trainshed.api.objects import (
     Json,
-    annotations_of,
     labels_of,
     name_of,
     namespace_of,
@@ -39,7 +38,7 @@ from trainshed.controllers import teams
 from trainshed.controllers.admission import AdmissionController
 from trainshed.controllers.workloads import find_runtime, new_workload, workload_of
 from trainshed.scheduler.specs import WHOLE_NODE
-from trainshed.server import views
+from trainshed.server import orders, views
 from trainshed.server.identity import User
 from trainshed.server.pools import check_queue
 from trainshed.server.registry import Registry, Written, key_of
@@ -152,22 +151,16 @@ class Desk:
     def estimates(self) -> Mapping[str, int | None]:
         return self._admission.estimates()
 
-    def cancel(self, user: User, job: Json) -> None:
-        self._check_order(user, job)
-        self._store.replace(BY_NAME[job["kind"]], with_annotations(job, {keys.CANCEL: "true"}))
-
-    def set_active(self, user: User, job: Json, active: bool) -> None:
+    def order(self, user: User, job: Json, verb: orders.Verb) -> None:
         """Whoever may change a job may hold it, though not write its Workload."""
-        self._check_order(user, job)
-        if annotations_of(job).get(keys.CANCEL) == "true":
-            raise Conflict(f"job {name_of(job)} was cancelled, which cannot be undone; submit it again")
-        if (workload := workload_of(self._store, job)) is None:
-            raise Conflict(f"job {name_of(job)} is in no queue yet; `trainshed why {name_of(job)}` says more")
-        self._store.replace(WORKLOAD, workload | {"spec": workload["spec"] | {"active": active}})
+        self._registry.policy.authorize(user, "update", BY_NAME[job["kind"]], job)
+        kind, obj, change = orders.edit_for(self._store, job, verb)
+        self._store.replace(kind, change(obj))
 
     def move(self, user: User, job: Json, move: Move) -> list[str]:
         """Returns warnings."""
-        self._check_order(user, job)
+        self._registry.policy.authorize(user, "update", BY_NAME[job["kind"]], job)
+        orders.check_unfinished(self._store, job)
         if status.admission_of(workload_of(self._store, job) or {}):
             raise Conflict(f"a job can be moved only while it waits; stop it with `trainshed hold {name_of(job)}`")
         wanted = {} if move.priority is None else {keys.PRIORITY_CLASS: move.priority}
@@ -196,12 +189,6 @@ class Desk:
         if gpu is None:  # Other schedulers know only of a cordon.
             node = node | {"spec": node.get("spec", {}) | {"unschedulable": verb != "enable"}}
         self._store.replace(NODE, node)
-
-    def _check_order(self, user: User, job: Json) -> None:
-        self._registry.policy.authorize(user, "update", BY_NAME[job["kind"]], job)
-        state = views.job_row(job, workload_of(self._store, job), time.time())["state"]
-        if state.is_final:
-            raise Conflict(f"job {name_of(job)} has already ended: it is {state}")
 
     def create_queue(self, user: User, name: str, namespace: str, gpus: int, grants: dict[str, str]) -> None:
         if self._store.get(CLUSTER_QUEUE, name):

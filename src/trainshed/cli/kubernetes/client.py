@@ -8,7 +8,7 @@ import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import click
 import msgspec
@@ -36,6 +36,7 @@ from trainshed.server import pools, usage, views
 from trainshed.server.dashboard import passes
 from trainshed.server.desk import Batch, Desk, Move, Refused, placed
 from trainshed.server.identity import User
+from trainshed.server.orders import Verb
 from trainshed.server.registry import Registry
 from trainshed.translate import explanation, status
 
@@ -135,10 +136,7 @@ class KubernetesClient:
         seen, job = self._find(name, here=(WORKLOAD,))
         self._require(seen, WORKLOAD)
         with _refusing():
-            if verb == "cancel":
-                _desk(seen).cancel(_ANYONE, job)
-            else:
-                _desk(seen).set_active(_ANYONE, job, verb == "release")
+            _desk(seen).order(_ANYONE, job, cast(Verb, verb))
         try:
             self._wait(writes.perform(self._session, seen.steps))
         except Refusal as refusal:

@@ -5,18 +5,16 @@ from trainshed.api.objects import Json
 from trainshed.cluster.store import Store
 from trainshed.controllers.admission import AdmissionController
 from trainshed.server.dashboard.pages import LONGEST_LOG
-from trainshed.server.dashboard.routes import Backend, Verb
+from trainshed.server.dashboard.routes import Backend
 from trainshed.server.desk import Desk
 from trainshed.server.identity import Identities, User
+from trainshed.server.orders import Verb
 from trainshed.server.rest import Logs
 
 
 def backend(store: Store, identities: Identities, admission: AdmissionController, desk: Desk, logs: Logs) -> Backend:
     async def order(user: User, job: Json, verb: Verb) -> None:
-        if verb == "cancel":
-            desk.cancel(user, job)
-        else:
-            desk.set_active(user, job, verb == "release")
+        desk.order(user, job, verb)
 
     async def log(namespace: str, name: str, container: str, lines: int) -> bytes:
         if (pod := store.get(POD, name, namespace)) is None:

@@ -4,7 +4,6 @@ import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -19,8 +18,7 @@ from trainshed.server.dashboard.pages import Line
 from trainshed.server.dashboard.passes import ROOT
 from trainshed.server.dashboard.rendering import job_url, render
 from trainshed.server.identity import User
-
-Verb = Literal["hold", "release", "cancel"]
+from trainshed.server.orders import Verb
 
 LOG_LINES = 200
 
