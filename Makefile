@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-cluster soak bench lint
+.PHONY: demo test test-cluster soak soak-cluster bench lint
 
 demo: .venv/examples.stamp
 	$(BIN)/python examples/demo.py
@@ -15,12 +15,16 @@ test: lint
 
 test-cluster: .venv/test.stamp
 	scripts/testcluster install
+	scripts/install-mpi
 	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest -n 2 --dist loadfile --timeout 900 tests/kubernetes
 
 soak: .venv/test.stamp
 	$(BIN)/python -m compileall -q src
 	CHAOS_KILLS=1000 $(BIN)/pytest -n auto -rP tests/e2e/test_chaos.py
+
+soak-cluster: .venv/test.stamp
+	CHAOS_KILLS=200 $(BIN)/pytest tests/kubernetes/test_chaos.py
 
 bench: .venv/test.stamp
 	$(BIN)/python -m compileall -q src

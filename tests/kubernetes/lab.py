@@ -17,7 +17,9 @@ from trainshed.api.record import record_of
 from trainshed.controllers import teams
 
 IMAGE = "localhost/busybox:test"
+CLAIM = {"accessModes": ["ReadWriteMany"], "resources": {"requests": {"storage": "1Gi"}}}
 HOME = ("-n", keys.SYSTEM_NAMESPACE)
+SOURCE = str(Path(trainshed.__file__).parent.parent)
 PATIENCE = 240
 """Seconds. Only a test that fails waits this long."""
 
@@ -46,14 +48,19 @@ def _printed(*words):
 
 def with_host_python(spec):
     """Make a pod's containers run this Python, with Trainshed and PyTorch, since no image can be pulled."""
-    folders = {"/usr", sys.base_prefix, sys.prefix, str(Path(trainshed.__file__).parent.parent), str(ROOT / "examples")}
+    folders = {"/usr", sys.base_prefix, sys.prefix, SOURCE, str(ROOT / "examples")}
     mounts = [{"name": f"host-{i}", "mountPath": path, "readOnly": True} for i, path in enumerate(sorted(folders))]
     spec["volumes"] = [
         *spec.get("volumes", ()),
         *({"name": m["name"], "hostPath": {"path": m["mountPath"]}} for m in mounts),
     ]
     for container in spec["containers"]:
-        variables = {"PATH": f"{BIN}:/usr/bin:/bin", "OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"}
+        variables = {
+            "PATH": f"{BIN}:/usr/bin:/bin",
+            "OMP_NUM_THREADS": "1",
+            "PYTHONUNBUFFERED": "1",
+            "PYTHONPATH": SOURCE,
+        }
         container["image"] = IMAGE
         container["volumeMounts"] = [*container.get("volumeMounts", ()), *mounts]
         container["env"] = [*container.get("env", ()), *({"name": k, "value": v} for k, v in variables.items())]
@@ -67,13 +74,16 @@ def refusals(log, outages):
 
 
 @contextmanager
-def operator_pods(cluster, *arguments, replicas=1, configuration=None):
-    """All that `trainshed manifests` prints, changed only in where the Deployment finds its program and options."""
+def operator_pods(cluster, *arguments, replicas=1, configuration=None, proxy=None):
+    """All that `trainshed manifests` prints, but for where the Deployment finds its program, options and server."""
     documents = manifests()
     (deployment,) = (document for document in documents if document["kind"] == "Deployment")
     deployment["spec"]["replicas"] = replicas
     spec = with_host_python(deployment["spec"]["template"]["spec"])
     spec["containers"][0]["args"] += map(str, arguments)
+    if proxy:
+        address = {"KUBERNETES_SERVICE_HOST": proxy.host, "KUBERNETES_SERVICE_PORT": str(proxy.port)}
+        spec["containers"][0]["env"] += [{"name": name, "value": value} for name, value in address.items()]
     if configuration:
         metadata = {"name": "configuration", "namespace": keys.SYSTEM_NAMESPACE}
         documents.append(
@@ -96,6 +106,12 @@ def operator_pods(cluster, *arguments, replicas=1, configuration=None):
         cluster.kubectl("delete", *HOME, "deployment/trainshed", "--cascade=foreground", "--ignore-not-found")
 
 
+def install_for_outside(cluster, *options):
+    """All but the Deployment. Returns a kubeconfig with the operator's own rights."""
+    cluster.apply(*(each for each in manifests(*options) if each["kind"] != "Deployment"))
+    return cluster.kubeconfig_for(keys.SYSTEM_NAMESPACE, "trainshed")
+
+
 @contextmanager
 def operator_process(kubeconfig, log, *arguments):
     """The operator, run from outside the cluster. Its first line of output is in `said`."""
@@ -110,6 +126,10 @@ def operator_process(kubeconfig, log, *arguments):
         process.terminate()
         process.communicate(timeout=30)
     assert "Traceback" not in log.read_text(), log.read_text()
+
+
+def outcomes(record):
+    return [attempt.ending.outcome for attempt in record.attempts if attempt.ending]
 
 
 def shell_pod(script, gpus, **fields):
@@ -174,6 +194,12 @@ class Lab:
 
     def submit(self, name, script="sleep 600", *, nodes=1, gpus=4, pod=None, **options):
         self.apply(runtime(name, shell_pod(script, gpus, **pod or {})), train_job(name, nodes, **options))
+
+    def volume(self, claim, folder):
+        """A folder that both nodes share, kept for the claim of that name."""
+        spec = {"hostPath": {"path": str(folder)}, "claimRef": {"namespace": self.namespace, "name": claim}}
+        spec |= {"accessModes": ["ReadWriteMany"], "capacity": {"storage": "1Gi"}}
+        self.apply(document("v1", "PersistentVolume", f"{self.namespace}-{claim}", **spec))
 
     def record(self, name):
         found = self.cluster.listed(kinds.WORKLOAD, f"{keys.JOB_NAME}={name}", self.namespace)

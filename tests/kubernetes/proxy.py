@@ -1,7 +1,9 @@
-"""A way to the test cluster's API server on which things go wrong."""
+"""A way to the test cluster's API server on which things go wrong. It adds no credentials of its own."""
 
 import asyncio
 import json
+import socket
+import ssl
 import threading
 from contextlib import contextmanager, suppress
 
@@ -14,8 +16,18 @@ EXPIRED = {"type": "ERROR", "object": {"kind": "Status", "code": 410, "reason": 
 
 
 class Proxy:
-    def __init__(self, cluster, kubeconfig):
-        self.kubeconfig, self._upstream = kubeconfig, credentials.load(str(cluster.kubeconfig))
+    def __init__(self, cluster, kubeconfig, listener):
+        self.kubeconfig, self._upstream, self._listener = (
+            kubeconfig,
+            credentials.load(str(cluster.kubeconfig)),
+            listener,
+        )
+        self.host, self.port = listener.getsockname()
+        config = json.loads(cluster.kubeconfig.read_text())
+        config["clusters"][0]["cluster"]["server"] = f"https://{self.host}:{self.port}"
+        kubeconfig.write_text(json.dumps(config))
+        self._tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        self._tls.load_cert_chain(*(cluster.folder / f"testcluster-data/pki/server.{part}" for part in ("crt", "key")))
         self.deaf = ()
         """Watches of these resources stay open and carry nothing."""
         self.down = False
@@ -35,11 +47,8 @@ class Proxy:
         app.add_routes([web.route("*", "/{path:.*}", self._forward)])
         runner = web.AppRunner(app, shutdown_timeout=0.1, handler_cancellation=True)
         await runner.setup()
-        await web.TCPSite(runner, "127.0.0.1", 0).start()
-        place = {"name": "proxy", "cluster": {"server": f"http://127.0.0.1:{runner.addresses[0][1]}"}}
-        context = {"name": "proxy", "context": {"cluster": "proxy"}}
-        self.kubeconfig.write_text(json.dumps({"clusters": [place], "contexts": [context], "current-context": "proxy"}))
-        async with aiohttp.ClientSession(headers=self._upstream.headers()) as self._session:
+        await web.SockSite(runner, self._listener, ssl_context=self._tls).start()
+        async with aiohttp.ClientSession() as self._session:
             started.set()
             await asyncio.to_thread(stop.wait)
             await runner.cleanup()
@@ -52,7 +61,8 @@ class Proxy:
             return _cut(request)
         if request.method != "GET":
             self.writes.append((request.method, request.path))
-        options = {"data": await request.read(), "headers": {"Content-Type": request.content_type}}
+        headers = {"Content-Type": request.content_type, "Authorization": request.headers["Authorization"]}
+        options = {"data": await request.read(), "headers": headers}
         url = self._upstream.server + request.raw_path
         async with self._session.request(request.method, url, ssl=self._upstream.ssl, **options) as reply:
             if "watch" in request.query and reply.ok:
@@ -86,8 +96,9 @@ def _cut(request):
 
 
 @contextmanager
-def proxied(cluster, folder):
-    proxy, started, stop = Proxy(cluster, folder / "proxied"), threading.Event(), threading.Event()
+def proxied(cluster, folder, *, for_pods=False):
+    listener = cluster.listener_for_pods() if for_pods else socket.create_server(("127.0.0.1", 0))
+    proxy, started, stop = Proxy(cluster, folder / "proxied", listener), threading.Event(), threading.Event()
     thread = threading.Thread(target=asyncio.run, args=[proxy.serve(started, stop)])
     thread.start()
     try:

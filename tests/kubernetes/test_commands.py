@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from tests.jobs.builders import batch_job, builtin, train_job
-from tests.kubernetes.lab import IMAGE, eventually
+from tests.kubernetes.lab import IMAGE, eventually, install_for_outside
 from tests.kubernetes.testcluster import started
 from tests.pools.test_commands import pool
 from tests.shed import opened
@@ -22,21 +22,12 @@ FOREVER = "trap 'exit 0' TERM; echo begun; while true; do sleep 0.2; done"
 ANY_MAP = {"type": "object", "additionalProperties": {"x-kubernetes-int-or-string": True}}
 
 
-def kubeconfig_for(cluster, namespace, account):
-    config = yaml.safe_load(cluster.kubeconfig.read_text())
-    config["users"][0]["user"] = {"token": cluster.kubectl("create", "token", "-n", namespace, account).stdout.strip()}
-    config["contexts"][0]["context"]["namespace"] = namespace
-    path = cluster.folder / f"{account}.kubeconfig"
-    path.write_text(yaml.safe_dump(config))
-    return path
-
-
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
     """Ada and Bob may edit the namespace `vision`. Only Ada may also see the queues."""
     root = tmp_path_factory.mktemp("commands")
     with started(root / "cluster", "--nodes", "2", "--gpus", "4") as cluster, opened(root) as shed:
-        cluster.apply(*(item for item in shed.json("manifests")["items"] if item["kind"] != "Deployment"))
+        access = install_for_outside(cluster)
         for words in (
             "namespace vision",
             "serviceaccount -n vision ada",
@@ -46,7 +37,6 @@ def cluster(tmp_path_factory):
         ):
             cluster.kubectl("create", *words.split())
         with (root / "serve.log").open("w") as log:
-            access = kubeconfig_for(cluster, "trainshed-system", "trainshed")
             shed.server = shed.spawn("operator", "--kubeconfig", access, stderr=log)
         assert "ready" in shed.server.stdout.readline(), shed.logged()
         yield cluster
@@ -66,12 +56,12 @@ def admin(cluster, tmp_path):
 
 @pytest.fixture
 def ada(cluster, tmp_path):
-    yield from user(tmp_path / "ada", kubeconfig_for(cluster, "vision", "ada"))
+    yield from user(tmp_path / "ada", cluster.kubeconfig_for("vision", "ada"))
 
 
 @pytest.fixture
 def bob(cluster, tmp_path):
-    yield from user(tmp_path / "bob", kubeconfig_for(cluster, "vision", "bob"))
+    yield from user(tmp_path / "bob", cluster.kubeconfig_for("vision", "bob"))
 
 
 @pytest.fixture(autouse=True)
@@ -339,6 +329,21 @@ def test_a_gang_handed_to_volcano_waits_for_its_kind_and_then_has_a_group(cluste
     for pod in pods_of(cluster, group.rpartition("-")[2], 2):
         assert pod["spec"]["schedulerName"] == "volcano"
         assert group.endswith("/" + pod["metadata"]["annotations"]["scheduling.k8s.io/group-name"])
+
+
+def test_a_pools_gang_scheduler_takes_the_jobs_that_name_none(cluster, admin):
+    admin.apply(pool("theirs", gangScheduler="yunikorn", nodeSelector={keys.HOSTNAME: "node-2"}))
+    cluster.kubectl("wait", "resourcepool/theirs", "--for=condition=Ready")
+    eventually(lambda: "theirs" in cluster.kubectl("get", "localqueues").stdout)
+
+    run(admin, "handed", "true", "-d", "--pool", "theirs", "--nodes", 2, "--gpus", 2)
+
+    for pod in pods_of(cluster, 0, 2):
+        assert pod["spec"]["schedulerName"] == "yunikorn" and "affinity" not in pod["spec"]
+        (group,) = json.loads(pod["metadata"]["annotations"]["yunikorn.apache.org/task-groups"])
+        assert (group["minMember"], group["nodeSelector"][keys.HOSTNAME]) == (2, "node-2")
+    cluster.kubectl("delete", "trainjob/handed", "resourcepool/theirs")
+    cluster.kubectl("wait", "--for=delete", "resourceflavor/theirs")
 
 
 def test_a_gang_handed_to_yunikorn_is_a_new_application_each_time_and_keeps_to_its_flavor(cluster, admin):

@@ -12,7 +12,7 @@ from tests.shed import BIN
 from trainshed import jobs
 from trainshed.api import documents, keys
 from trainshed.api.errors import Invalid
-from trainshed.api.objects import with_metadata
+from trainshed.api.objects import owner_of, with_metadata
 from trainshed.controllers import teams
 
 OPERATOR = "system:serviceaccount:trainshed-system:trainshed"
@@ -140,6 +140,62 @@ def test_a_jobs_owner_never_changes(cluster):
     assert annotate("owned", "note=seen").returncode == 0
 
 
+@pytest.fixture
+def reinstall(cluster):
+    """Apply the manifests with other options, for one test."""
+
+    def apply(*options):
+        cluster.kubectl("apply", "-f", "-", input=manifests("--no-crds", *options))
+
+    yield apply
+    apply()
+    cluster.kubectl("delete", "mutatingadmissionpolicies,mutatingadmissionpolicybindings", "--all")
+    eventually(
+        lambda: (done := create(cluster, train_job(), "--dry-run=server")).stdout and keys.OWNER not in done.stdout
+    )
+    eventually(lambda: not may(cluster, OPERATOR, "delete nodes"))
+
+
+def test_nodes_are_the_operators_to_change_only_while_elastic_pools_are_asked_for(cluster, reinstall):
+    reinstall("--elastic-pools")
+
+    eventually(lambda: may(cluster, OPERATOR, "delete nodes") and may(cluster, OPERATOR, "update nodes"))
+
+
+def test_where_owners_are_required_no_job_gets_into_a_queue_without_one(cluster, reinstall):
+    def refusal(job):
+        return create(cluster, job, "--as=ada", "--dry-run=server").stderr
+
+    create(cluster, train_job(name="older"), "--as=ada")
+    reinstall("--owners", "required")
+
+    eventually(lambda: f"{keys.OWNER} set to ada" in refusal(train_job()))
+    assert "needs an owner" in refusal(with_metadata(batch_job(), labels={keys.QUEUE_NAME: "default"}))
+    assert not refusal(train_job(annotations={keys.OWNER: "ada"}))
+    assert create(cluster, with_metadata(batch_job(), name="unqueued"), "--as=ada").returncode == 0
+    assert (
+        "needs an owner" in cluster.kubectl("label", "job/unqueued", f"{keys.QUEUE_NAME}=default", check=False).stderr
+    )
+    cluster.kubectl("annotate", "trainjob/older", f"{keys.CANCEL}=true")
+
+
+def test_where_owners_are_stamped_a_job_from_kubectl_is_its_submitters(cluster, reinstall):
+    def owner(job):
+        done = create(cluster, job, "--as=ada", "--dry-run=server")
+        return done.stdout and owner_of(json.loads(done.stdout))
+
+    reinstall("--owners", "stamped-beta")
+
+    queued = with_metadata(batch_job(), labels={keys.QUEUE_NAME: "default"})
+    for job in (train_job(), legacy_job("PyTorchJob", Worker=1), with_metadata(queued, annotations={"note": "kept"})):
+        eventually(lambda job=job: owner(job) == "ada", lambda job=job: create(cluster, job, "--dry-run=server"), 60)
+    assert owner(batch_job()) == ""
+    assert "must be your own name" in create(cluster, train_job(annotations={keys.OWNER: "bob"}), "--as=ada").stderr
+    create(cluster, train_job(name="stamped"), "--as=ada")
+    cluster.kubectl("replace", "--as=bob", "-f", "-", input=json.dumps(train_job(name="stamped")))
+    assert owner_of(cluster.get("trainjob/stamped")) == "ada"
+
+
 @pytest.mark.parametrize(
     ("user", "allowed", "refused"),
     [
@@ -161,12 +217,14 @@ def test_a_jobs_owner_never_changes(cluster):
                 "create pods",
                 "update workloads --subresource=status",
                 "update leases -n trainshed-system",
-                "update nodes",
             ],
             [
                 "get secrets",
                 "list secrets -A",
                 "create nodes",
+                "update nodes",
+                "delete nodes",
+                "update resourcepools",
                 "get nodes --subresource=proxy",
                 "create trainjobs",
                 "update leases -n kube-system",

@@ -6,32 +6,35 @@ import re
 import subprocess
 import sys
 from functools import partial
+from pathlib import Path
 
 import httpx
 import pytest
 
+from tests.jobs.builders import builtin
 from tests.kubernetes.lab import (
+    CLAIM,
     HOME,
     document,
     eventually,
     operator_pods,
+    outcomes,
     runtime,
     shell_pod,
     train_job,
     with_host_python,
 )
+from tests.kubernetes.testcluster import TOOL
 from tests.shed import ROOT
 from trainshed import jobs
 from trainshed.api import keys
+from trainshed.api.objects import name_of, with_metadata
 from trainshed.api.record import Outcome
 from trainshed.controllers import teams
 from trainshed.operator.install.deployment import HEALTH_PORT, REPORT_PORT
+from trainshed.operator.tokens import AUDIENCE
+from trainshed.server.reports import REPORT_PATH
 
-START_WITHIN = """
-apiVersion: config.kueue.x-k8s.io/v1beta2
-kind: Configuration
-waitForPodsReady: {timeout: 20s}
-"""
 TORCH = {"name": "torch-distributed"}
 BOTH = ["node-1", "node-2"]
 
@@ -39,17 +42,13 @@ BOTH = ["node-1", "node-2"]
 @pytest.fixture(scope="module", autouse=True)
 def checkpoints(cluster, tmp_path_factory):
     folder = tmp_path_factory.mktemp("checkpoints")
-    with operator_pods(cluster, "--checkpoint-host-path", folder, replicas=2, configuration=START_WITHIN):
+    with operator_pods(cluster, "--checkpoint-host-path", folder, replicas=2):
         (torch,) = json.loads(
             json.dumps([r for r in jobs.builtin_runtimes() if r["metadata"]["name"] == TORCH["name"]])
         )
         with_host_python(torch["spec"]["template"]["spec"]["replicatedJobs"][0]["template"]["spec"]["template"]["spec"])
         cluster.kubectl("patch", "clustertrainingruntime", TORCH["name"], "--type=merge", "-p", json.dumps(torch))
         yield folder
-
-
-def outcomes(record):
-    return [attempt.ending.outcome for attempt in record.attempts if attempt.ending]
 
 
 def test_pytorch_on_two_nodes_is_preempted_by_another_team_and_resumes_from_its_checkpoint(lab, checkpoints):
@@ -106,9 +105,38 @@ def test_each_replica_serves_metrics_and_a_dashboard_from_which_a_job_is_cancell
             page = f"{overview.url.path}jobs/{lab.namespace}/TrainJob/{name}"
             shown = browser.get(page).text
             assert "six times seven is 42" in shown
-            browser.post(f"{page}/cancel", data={"token": re.search(r'name="token" value="(.+?)"', shown)[1]})
+            form = {"token": re.search(r'name="token" value="(.+?)"', shown)[1]}
+            browser.post(f"{page}/cancel", data=form)
 
-        lab.until(name, "Cancelled")
+            lab.until(name, "Cancelled")
+            eventually(lambda page=page, form=form: "has already ended" in browser.post(f"{page}/hold", data=form).text)
+        assert all(workload["spec"]["active"] for workload in lab.get("workloads")["items"])
+
+
+def test_a_report_token_is_in_no_object_and_is_good_only_for_its_own_attempts_reports(cluster, lab):
+    lab.submit("reporter", "cat $KUBEFLOW_TRAINER_SERVER_TOKEN; echo; sleep 600")
+    lab.until("reporter", "Running")
+    token = eventually(lambda: lab.logs("reporter").strip())
+    (pod,) = lab.pods("reporter")
+    for_the_api = lab.kubectl(
+        "create", "token", "default", "--bound-object-kind=Pod", f"--bound-object-name={name_of(pod)}"
+    )
+    of_no_pod = lab.kubectl("create", "token", "default", f"--audience={AUDIENCE}")
+
+    assert token not in lab.kubectl("get", "pods,workloads,secrets,configmaps", "-o", "json").stdout
+    assert "Unauthorized" in lab.kubectl("get", "--raw", "/apis", "--token", token, check=False).stderr
+    with cluster.forwarded(keys.SYSTEM_NAMESPACE, "service/trainshed", REPORT_PORT) as address:
+
+        def report(token):
+            options = {"headers": {"Authorization": f"Bearer {token}"}, "verify": False, "trust_env": False}
+            return httpx.post(
+                f"https://{address}{REPORT_PATH}", json={"checkpointAge": 0}, timeout=60, **options
+            ).status_code
+
+        assert [report(other.strip()) for other in (for_the_api.stdout, of_no_pod.stdout, "nonsense")] == [403] * 3
+        assert report(token) == 200 and lab.record("reporter").current.checkpoint_at
+        lab.kubectl("annotate", "trainjob/reporter", f"{keys.CANCEL}=true")
+        eventually(lambda: report(token) == 403)
 
 
 def test_two_gangs_that_each_need_the_whole_cluster_never_hold_half_of_it_each(lab):
@@ -161,134 +189,70 @@ def test_a_failed_rank_is_named_and_takes_its_gang_with_it(lab):
     assert lab.kubectl("logs", "-l", f"{keys.RANK}=1").stdout == "bad\n"
 
 
-def test_r3_the_leader_is_killed_in_mid_preemption_and_no_job_is_lost_or_doubled(lab, checkpoints):
-    wait = "trap 'until [ -e $TRAINSHED_CHECKPOINT_DIR/go ]; do sleep 0.2; done; exit 0' TERM"
-    slow = {"terminationGracePeriodSeconds": 120}
-    lab.submit("victim", f"{wait}; [ $TRAINSHED_ATTEMPT = 1 ] || sleep 600", nodes=2, priority="low", pod=slow)
-    lab.until("victim", "Running")
-    lab.submit("urgent", "true", nodes=2, priority="high")
-    lab.until("victim", "Stopping")
-    leader = lab.cluster.get(*HOME, "lease", "trainshed")["spec"]["holderIdentity"]
+@pytest.mark.parametrize("retention", ["Delete", "Retain"])
+def test_a_jobs_claim_is_shared_by_its_nodes_and_goes_with_it_unless_it_is_retained(lab, tmp_path, retention):
+    pod = shell_pod("touch /work/$(hostname); until [ $(ls /work | wc -l) = 2 ]; do sleep 0.2; done", 4)
+    pod["containers"][0]["volumeMounts"] = [{"name": "work", "mountPath": "/work"}]
+    sharing, template = runtime("sharing", pod), {"metadata": {"name": "work"}, "spec": CLAIM}
+    policy = {"templates": [template], "retentionPolicy": {"whenDeleted": retention}}
+    sharing["spec"]["template"]["spec"]["volumeClaimPolicies"] = [policy]
+    lab.volume("work-sharing", tmp_path)
 
-    lab.cluster.kill_pod(keys.SYSTEM_NAMESPACE, leader.rpartition("_")[0])
-    next(checkpoints.glob(f"{lab.namespace}/victim-*")).joinpath("go").touch()
+    lab.apply(sharing, train_job("sharing", 2))
 
-    assert outcomes(lab.until("urgent", "Succeeded")) == [Outcome.SUCCEEDED]
-    assert outcomes(lab.until("victim", "Succeeded")) == [Outcome.PREEMPTED, Outcome.SUCCEEDED]
-    assert (len(lab.pods("urgent")), len(lab.pods("victim"))) == (2, 4)
-    assert lab.cluster.get(*HOME, "lease", "trainshed")["spec"]["holderIdentity"] != leader
-
-
-def test_jobs_run_on_and_are_still_preempted_after_the_api_server_restarts(lab):
-    lab.submit("steady", "[ $TRAINSHED_ATTEMPT = 1 ] || sleep 600", nodes=2, priority="low")
-    lab.until("steady", "Running")
-
-    lab.cluster.restart_api_server()
-    lab.submit("urgent", "true", priority="high")
-
-    assert outcomes(lab.until("steady", "Succeeded")) == [Outcome.PREEMPTED, Outcome.SUCCEEDED]
-    assert (len(lab.pods("urgent")), len(lab.pods("steady"))) == (1, 4)
+    lab.until("sharing", "Succeeded")
+    assert lab.nodes("sharing") == BOTH and len([*tmp_path.iterdir()]) == 2
+    lab.kubectl("delete", "trainjob/sharing")
+    eventually(lambda: not lab.get("pods,services")["items"])
+    eventually(lambda: len(lab.get("persistentvolumeclaims")["items"]) == (retention == "Retain"))
 
 
-def test_k2_a_job_sent_again_under_its_name_is_untouched_by_its_namesakes_end(lab):
-    lab.submit("twin", "trap 'sleep 3; exit 1' TERM; sleep 600", gpus=1, nodes=2)
-    lab.until("twin", "Running")
-    lookup = f"until nslookup -type=a twin-node-0-0.twin.{lab.namespace}.svc.cluster.local; do sleep 1; done"
-    again = train_job("twin", 2, command=["sh", "-c", f"{lookup}; sleep 5"])
+def test_mpirun_starts_ranks_on_both_nodes_over_ssh(lab):
+    """The built-in runtime, with the account and the ssh settings that its image would bring."""
+    debian = TOOL["DEBIAN"]
+    libraries = f"{next(debian.glob('usr/lib/*/libwrap.so.0')).parent}"
+    files = {
+        "/etc/passwd": "mpiuser:x:1000:1000::/home/mpiuser:/bin/sh\n",
+        "/etc/ssh/ssh_config": "Port 2222\nStrictHostKeyChecking no\nUserKnownHostsFile /dev/null\n",
+        "/home/mpiuser/.sshd_config": "Port 2222\nHostKey /home/mpiuser/.ssh/id_rsa\nStrictModes no\nPidFile none\n",
+    }
+    image = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "image"}}
+    image["data"] = {Path(path).name: text for path, text in files.items()}
+    mpi = with_metadata(builtin("mpi-distributed"), name="mpi") | {"kind": "TrainingRuntime"}
+    for role in mpi["spec"]["template"]["spec"]["replicatedJobs"]:
+        pod = role["template"]["spec"]["template"]["spec"]
+        pod["volumes"] = [
+            {"name": "image", "configMap": {"name": "image"}},
+            {"name": "ssh", "hostPath": {"path": str(debian)}},
+        ]
+        pod["terminationGracePeriodSeconds"] = 1
+        (container,) = pod["containers"]
+        container["volumeMounts"] = [{"name": "image", "mountPath": path, "subPath": Path(path).name} for path in files]
+        container["volumeMounts"].append({"name": "ssh", "mountPath": "/ssh", "readOnly": True})
+        container["env"] = [{"name": "LD_LIBRARY_PATH", "value": libraries.replace(str(debian), "/ssh")}]
+        if "command" in container:
+            container["command"][0] = "/ssh" + container["command"][0]
+        with_host_python(pod)
+    command = [
+        "mpirun.openmpi",
+        "--mca",
+        "plm_rsh_agent",
+        "/ssh/usr/bin/ssh",
+        "sh",
+        "-c",
+        "echo rank $OMPI_COMM_WORLD_RANK on $(hostname)",
+    ]
+    size = {"resourcesPerNode": {"limits": {keys.GPU: 4}}, "numProcPerNode": 1}
 
-    lab.kubectl("replace", "--force", "-f", "-", input=json.dumps(again))
+    lab.apply(image, mpi, train_job("mpi", 2, command=command, **size))
 
-    lab.said("trainjob/twin", "succeeded", "Complete")
-    assert outcomes(lab.record("twin")) == [Outcome.SUCCEEDED]
-
-
-def test_k4_a_victim_that_never_ends_gives_up_its_quota_and_its_gpus_stay_unavailable(lab):
-    lab.submit("stuck", priority="low", pod={"terminationGracePeriodSeconds": 1})
-    lab.submit("other", priority="high")
-    for name in ("stuck", "other"):
-        lab.until(name, "Running")
-    (sick,), (well,) = lab.nodes("stuck"), lab.nodes("other")
-
-    with lab.cluster.frozen(sick, "containerd"):
-        lab.submit("urgent", priority="high")
-        assert outcomes(lab.until("stuck", "Queued", attempts=1)) == [Outcome.PREEMPTED]
-        assert lab.nodes("stuck") == [sick]
-        lab.kubectl("delete", "trainjob/other")
-        assert len(lab.until("urgent", "Running").attempts) == 1
-        assert lab.nodes("urgent") == [well]
-
-    lab.until("stuck", "Running", attempts=2)
-
-
-def test_a_lost_node_restarts_the_gang_elsewhere_with_no_retry_spent(lab, checkpoints):
-    # The rank that is left dies long before Kubernetes notices, as one does in a collective.
-    told = "[ -e $TRAINSHED_CHECKPOINT_DIR/$(hostname) ]"
-    script = f"[ $TRAINSHED_ATTEMPT = 1 ] && exit; until {told}; do sleep 0.2; done; exit 1"
-    lab.submit("filler", gpus=2, pod={"nodeSelector": {keys.HOSTNAME: "node-1"}})
-    lab.submit("spacer", gpus=2, pod={"nodeSelector": {keys.HOSTNAME: "node-2"}})
-    for name in ("filler", "spacer"):
-        lab.until(name, "Running")
-    lab.submit("gang", script, nodes=2, gpus=2)
-    lab.until("gang", "Running")
-    (survivor,) = (pod["spec"]["hostname"] for pod in lab.pods("gang") if pod["spec"]["nodeName"] == "node-1")
-
-    with lab.cluster.frozen("node-2", "kubelet"):
-        next(checkpoints.glob(f"{lab.namespace}/gang-*")).joinpath(survivor).touch()
-        lab.kubectl("delete", "trainjob/filler")
-        record = lab.until("gang", "Succeeded")
-        assert outcomes(record) == [Outcome.WITHDRAWN, Outcome.SUCCEEDED]
-        assert (record.attempts[0].ending.message, record.retries_spent) == ("node node-2 was lost", 0)
-        assert lab.nodes("gang", 1) == ["node-1", "node-1"]
-        assert outcomes(lab.record("spacer")) == [Outcome.WITHDRAWN]
-
-    lab.until("spacer", "Running", attempts=2)
-
-
-def test_k5_a_gang_with_a_pod_that_cannot_get_its_image_is_withdrawn_whole_and_says_why(lab):
-    half = runtime("half", shell_pod("sleep 600", 1))
-    roles = half["spec"]["template"]["spec"]["replicatedJobs"]
-    absent = shell_pod("true", 1)
-    absent["containers"][0]["image"] = "localhost/absent:1"
-    roles.append({"name": "helper", "template": {"spec": {"template": {"spec": absent}}}})
-
-    lab.apply(half, train_job("half", 3))
-
-    eventually(lambda: [pod["status"]["phase"] for pod in lab.pods("half")].count("Running") == 3)
-    assert lab.record("half").state == "Starting"
-    lab.said("trainjob/half", "localhost/absent:1", "Suspended")
-    first, second = lab.until("half", "Starting", attempts=2).attempts
-    assert second.started - first.ended >= 5
-    assert {pod["status"]["phase"] for pod in lab.pods("half", 0)} == {"Failed"}
-    lab.event("half", "rank 3 did not start")
-
-
-def test_k5_a_pod_that_is_refused_withdraws_its_gang_at_once_and_retries_back_off(lab):
-    lab.kubectl("create", "quota", "few", f"--hard=requests.{keys.GPU}=3")
-    eventually(lambda: lab.get("quota/few")["status"])
-
-    lab.submit("four", "[ $TRAINSHED_ATTEMPT = 2 ] || sleep 600", nodes=4, gpus=1)
-
-    lab.said("trainjob/four", "exceeded quota: few", "Suspended")
-    lab.until("four", "Queued", attempts=2)
-    lab.kubectl("delete", "quota/few")
-    first, second, third = lab.until("four", "Succeeded").attempts
-    assert second.started - first.ended >= 5 and third.started - second.ended >= 10
-
-
-def test_k5_a_gang_that_kube_scheduler_keeps_off_its_node_is_tried_on_another(lab):
-    port = [{"containerPort": 80, "hostPort": 8080}]
-    squatter, pod = shell_pod("sleep 600", 1, nodeName="node-1"), shell_pod("true", 1)
-    for spec in (squatter, pod):
-        spec["containers"][0]["ports"] = port
-    lab.apply(document("v1", "Pod", "squatter", **squatter))
-
-    # The squatter's GPU makes its node the tighter fit.
-    lab.apply(runtime("port", pod), train_job("port"))
-
-    first, _ = lab.until("port", "Succeeded").attempts
-    assert "did not start on node-1" in first.ending.message and "free ports" in first.ending.message
-    assert lab.nodes("port") == ["node-2"]
-    lab.kubectl("delete", "pod/squatter")
+    eventually(lambda: lab.record("mpi").result)
+    assert lab.record("mpi").state == "Succeeded", lab.logs("mpi")
+    assert sorted(re.findall(r"rank \d on \S+", lab.logs("mpi"))) == [
+        "rank 0 on mpi-launcher-0-0",
+        "rank 1 on mpi-node-0-0",
+    ]
+    assert lab.nodes("mpi") == BOTH
 
 
 @pytest.fixture

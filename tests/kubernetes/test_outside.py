@@ -4,24 +4,30 @@ import json
 import signal
 import socket
 import subprocess
+import time
 from collections import Counter
+from contextlib import closing
 from datetime import UTC, datetime
 
 import pytest
 
 from tests.conformance.test_kueue import FAIR_SHARING
 from tests.kubernetes.lab import (
+    CLAIM,
     HOME,
     IMAGE,
+    Lab,
     document,
     eventually,
     manifests,
     operator_process,
+    outcomes,
     shell_pod,
     trainshed_command,
 )
 from tests.kubernetes.proxy import proxied
 from trainshed.api import keys, kinds, schema
+from trainshed.api.objects import with_condition
 from trainshed.api.record import Outcome
 
 
@@ -62,37 +68,45 @@ def test_with_no_volume_there_is_no_checkpoint_folder_and_a_job_costs_few_writes
     assert len(ours) <= 30, Counter(ours)
 
 
-def test_k1_a_pod_deleted_while_the_watch_was_deaf_is_missed_after_the_410(proxy, operator, lab):
-    lab.submit("gap", nodes=2)
-    lab.until("gap", "Running")
-    proxy.deaf = ["pods"]
-    lab.kubectl("delete", "pod", "-l", f"{keys.RANK}=1")
-    assert lab.record("gap").state == "Running"
+def test_checkpoints_on_a_claim_are_shared_by_a_jobs_ranks_and_attempts_and_by_no_other_job(cluster, tmp_path):
+    lab, volume = Lab(cluster), tmp_path / "volume"
+    volume.mkdir()
+    lab.volume("saved", volume)
+    lab.apply(document("v1", "PersistentVolumeClaim", "saved", **CLAIM))
+    save = "cd $TRAINSHED_CHECKPOINT_DIR; [ $TRAINSHED_ATTEMPT = 1 ] && exec ls; touch $(hostname); sleep 600"
 
-    proxy.expire_watches()
+    with operator_process(cluster.kubeconfig, tmp_path / "log", "--checkpoint-claim", "saved"), closing(lab):
+        lab.submit("low", save, nodes=2, priority="low")
+        eventually(lambda: len([*volume.glob(f"{lab.namespace}/low-*/low-*")]) == 2)
+        lab.submit("high", "ls $TRAINSHED_CHECKPOINT_DIR/", priority="high")
 
-    assert lab.until("gap", "Failed").result.message == "rank 1 was deleted"
+        assert outcomes(lab.until("low", "Succeeded")) == [Outcome.PREEMPTED, Outcome.SUCCEEDED]
+        assert sorted(lab.logs("low").split()) == 2 * ["low-node-0-0"] + 2 * ["low-node-0-1"]
+        assert lab.logs("high") == ""
 
 
-def test_k3_with_writes_throttled_and_their_replies_lost_each_rank_has_one_pod(proxy, operator, lab):
-    tries = Counter()
+def test_a_workload_is_requeued_when_its_owner_gives_it_back_as_kueues_clients_do(operator, lab):
+    """They apply a status without the admission. That leaves the field in place, since it is not theirs."""
+    pod_sets = [{"name": "main", "count": 2, "template": {"spec": shell_pod("", 4)}}]
 
-    def trouble(method, path):
-        if method != "GET" and lab.namespace in path:
-            tries[method, path] += 1
-            return {1: "throttle", 2: "lose"}.get(tries[method, path] % 3)
-        return None
+    def workload(name, priority):
+        spec = {"queueName": "team", "priority": priority, "podSets": pod_sets}
+        return document(kinds.WORKLOAD.api_version, "Workload", name, **spec)
 
-    proxy.trouble = trouble
-    lab.submit("low", "[ $TRAINSHED_ATTEMPT = 1 ] || sleep 600", nodes=4, gpus=2, priority="low")
-    lab.until("low", "Running")
+    lab.queue("team", 8)
+    lab.apply(workload("low", 0))
+    lab.said("workload/low", "is admitted")
+    lab.apply(workload("high", 1))
+    lab.said("workload/low", "", "Evicted")
+    given_back = with_condition(workload("low", 0), "QuotaReserved", False, "Pending", "Evicted", time.time())
 
-    lab.submit("high", "true", nodes=2, priority="high")
+    lab.kubectl(
+        "apply", "--server-side", "--force-conflicts", "--subresource=status", "-f", "-", input=json.dumps(given_back)
+    )
 
-    assert [a.ending.outcome for a in lab.until("low", "Succeeded").attempts] == [Outcome.PREEMPTED, Outcome.SUCCEEDED]
-    assert len(lab.until("high", "Succeeded").attempts) == 1
-    assert (len(lab.pods("low")), len(lab.pods("high")), len(lab.get("workloads")["items"])) == (8, 2, 2)
-    assert tries["POST", f"/api/v1/namespaces/{lab.namespace}/pods"] > 20
+    lab.said("workload/high", "is admitted")
+    eventually(lambda: "admission" not in lab.get("workload/low")["status"])
+    lab.kubectl("delete", "workloads", "--all")
 
 
 def test_r3_a_standby_waits_and_a_leader_that_wakes_up_deposed_writes_nothing(cluster, proxy, operator, tmp_path):
@@ -136,18 +150,21 @@ def test_a_dry_run_names_the_victim_that_the_operators_fair_sharing_then_takes(c
     assert lab.record("taken").attempts[0].ending.outcome == Outcome.PREEMPTED
 
 
-def test_it_refuses_to_start_beside_a_live_kueue_and_not_beside_a_dead_ones_lease(cluster, tmp_path):
+@pytest.mark.parametrize(
+    ("rival", "lease"), [("Kueue", "c1f6bfd2.kueue.x-k8s.io"), ("Kubeflow Trainer", "trainer.kubeflow.org")]
+)
+def test_it_refuses_to_start_beside_a_live_rival_and_not_beside_a_dead_ones_lease(cluster, tmp_path, rival, lease):
     def renewed(when):
         spec = {
-            "holderIdentity": "kueue-0",
+            "holderIdentity": "rival-0",
             "leaseDurationSeconds": 60,
             "renewTime": when.isoformat("T", "microseconds"),
         }
-        return document("coordination.k8s.io/v1", "Lease", "c1f6bfd2.kueue.x-k8s.io", **spec)
+        return document("coordination.k8s.io/v1", "Lease", lease, **spec)
 
     cluster.apply(renewed(datetime.now(UTC)))
     try:
-        assert "Kueue's controller is running here: kueue-0" in refusal("--kubeconfig", cluster.kubeconfig)
+        assert f"{rival}'s controller is running here: rival-0" in refusal("--kubeconfig", cluster.kubeconfig)
     finally:
         cluster.apply(renewed(datetime(2001, 1, 1, tzinfo=UTC)))
 

@@ -8,7 +8,7 @@ import json
 
 import pytest
 
-from tests.kubernetes.lab import HOME, Lab, document, eventually, manifests, operator_process
+from tests.kubernetes.lab import HOME, Lab, document, eventually, install_for_outside, operator_process
 from tests.kubernetes.testcluster import started
 from trainshed.api import keys
 from trainshed.api.record import Outcome
@@ -30,15 +30,7 @@ esac
 @pytest.fixture
 def own_cluster(tmp_path):
     with started(tmp_path / "cluster", "--nodes", "3", "--gpus", "4") as cluster:
-        cluster.apply(*(each for each in manifests() if each["kind"] != "Deployment"))
         yield cluster
-
-
-def operators_kubeconfig(cluster, path):
-    config = json.loads(cluster.kubectl("config", "view", "--raw", "--flatten", "-o", "json").stdout)
-    config["users"][0]["user"] = {"token": cluster.kubectl("create", "token", "trainshed", *HOME).stdout.strip()}
-    path.write_text(json.dumps(config))
-    return path
 
 
 def test_a_pool_goes_from_no_machines_to_a_gang_that_survives_a_reclaim_and_back(own_cluster, tmp_path):
@@ -46,6 +38,7 @@ def test_a_pool_goes_from_no_machines_to_a_gang_that_survives_a_reclaim_and_back
     programs.mkdir()
     (programs / "site").write_text(PROGRAM)
     (programs / "site").chmod(0o755)
+    kubeconfig, log = install_for_outside(cluster), tmp_path / "operator.log"
     kubectl = f"{cluster.folder}/kubectl --kubeconfig {cluster.kubeconfig}"
     join = f"{kubectl} label node $NODE $(echo $TRAINSHED_NODE_LABELS | tr , ' ')"
     cluster.kubectl("create", "secret", "generic", "join", *HOME, f"--from-literal=script={join}")
@@ -57,7 +50,6 @@ def test_a_pool_goes_from_no_machines_to_a_gang_that_survives_a_reclaim_and_back
         "startupScript": {"name": "join", "key": "script"},
         "command": {verb: ["site", verb] for verb in ("launch", "list", "end")},
     }
-    kubeconfig, log = operators_kubeconfig(cluster, tmp_path / "kubeconfig"), tmp_path / "operator.log"
 
     def counts():
         return cluster.get("resourcepool", "spot")["status"]["provisioner"].get("counts", {})
@@ -65,6 +57,8 @@ def test_a_pool_goes_from_no_machines_to_a_gang_that_survives_a_reclaim_and_back
     with operator_process(kubeconfig, log, "--pool-programs", programs):
         lab = Lab(cluster)
         lab.apply(document("trainshed.dev/v1alpha1", "ResourcePool", "spot", provisioner=provisioner))
+        lab.said("resourcepool/spot", "trainshed manifests --elastic-pools")
+        install_for_outside(cluster, "--elastic-pools")
         lab.said("resourcepool/spot", "launched as needed")
         eventually(lambda: lab.get("localqueues")["items"])
         assert counts() == {}

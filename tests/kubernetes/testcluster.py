@@ -1,10 +1,14 @@
 """A real, throw-away Kubernetes cluster, and kubectl pointed at it."""
 
+import ctypes
 import json
 import re
+import runpy
+import socket
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -15,6 +19,7 @@ import psutil
 from trainshed.cluster.kubernetes import credentials
 
 SCRIPT = Path(__file__).parents[2] / "scripts" / "testcluster"
+TOOL = runpy.run_path(str(SCRIPT))
 
 
 class Cluster:
@@ -62,6 +67,27 @@ class Cluster:
             finally:
                 process.terminate()
 
+    def kubeconfig_for(self, namespace, account):
+        config = json.loads(self.kubeconfig.read_text())
+        config["users"][0]["user"] = {
+            "token": self.kubectl("create", "token", "-n", namespace, account, "--duration=24h").stdout.strip()
+        }
+        config["contexts"][0]["context"]["namespace"] = namespace
+        path = self.folder / f"{account}.kubeconfig"
+        path.write_text(json.dumps(config))
+        return path
+
+    def listener_for_pods(self):
+        """A socket on the cluster's own network, beside the API server. Pods cannot reach the host's."""
+
+        def listen():  # In a thread of its own, since it stays in that network.
+            with Path(f"/proc/{self._pid('hub')}/ns/net").open() as network:
+                assert ctypes.CDLL(None).setns(network.fileno(), TOOL["CLONE_NEWNET"]) == 0
+            return socket.create_server((TOOL["HUB_IP"], 0))
+
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(listen).result()
+
     def restart_api_server(self):
         began = time.time()
         subprocess.run([sys.executable, SCRIPT, "restart", self.folder], check=True)
@@ -89,8 +115,10 @@ class Cluster:
         return [self.folder / "kubectl", "--kubeconfig", self.kubeconfig, *map(str, arguments)]
 
     def _processes(self, node):
-        state = json.loads((self.folder / "testcluster-data/state.json").read_text())
-        return psutil.Process(state["processes"][node]["pid"]).children(recursive=True)
+        return psutil.Process(self._pid(node)).children(recursive=True)
+
+    def _pid(self, name):
+        return json.loads((self.folder / "testcluster-data/state.json").read_text())["processes"][name]["pid"]
 
 
 def _name(process):

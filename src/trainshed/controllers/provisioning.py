@@ -11,7 +11,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from trainshed.api import keys
-from trainshed.api.errors import ApiError
+from trainshed.api.errors import ApiError, Forbidden
 from trainshed.api.kinds import NODE, RESOURCE_POOL, SECRET
 from trainshed.api.models.provisioner import Provisioner, ProvisionerStatus
 from trainshed.api.objects import (
@@ -84,6 +84,15 @@ class ProvisioningController:
             self._suppliers.pop(name, None)
             self._last_launch.pop(name, None)
             return
+        try:
+            await self._tend(pool)
+        except Forbidden as error:  # Nothing is launched before the pool's finalizer is on.
+            self._queue.add_after(name, PERIOD)
+            fix = "Install with `trainshed manifests --elastic-pools`"
+            await self._halt(pool, "Forbidden", f"The operator may not manage machines: {error}. {fix}.")
+
+    async def _tend(self, pool: Json) -> None:
+        name = name_of(pool)
         settings, status = fleets.settings_of(pool), fleets.status_of(pool)
         has_moved = status.location != (settings and settings.location)
         if has_moved and status.machines:
@@ -253,10 +262,11 @@ class ProvisioningController:
 
     async def _strand(self, pool: Json, holding: str, advice: str) -> None:
         where = f"in {fleets.status_of(pool).location}, where its provisioner no longer points"
-        message = f"The pool {holding} {where}. Put the provisioner back {advice}."
+        await self._halt(pool, "MachinesElsewhere", f"The pool {holding} {where}. Put the provisioner back {advice}.")
 
+    async def _halt(self, pool: Json, reason: str, message: str) -> None:
         def edit(latest: Json) -> Json:
-            return with_condition(latest, PROVISIONING, False, "MachinesElsewhere", message, self._clock())
+            return with_condition(latest, PROVISIONING, False, reason, message, self._clock())
 
         await self._cluster.modify(RESOURCE_POOL, pool, edit, status=True)
 

@@ -6,9 +6,10 @@ from contextlib import asynccontextmanager
 
 from aiohttp import web
 
-from trainshed.cluster.interface import Cluster
+from trainshed.cluster.kubernetes.cluster import KubernetesCluster
+from trainshed.operator.tokens import PodTokens
 from trainshed.server import rest
-from trainshed.server.credentials import Credentials
+from trainshed.server.identity import bearer_token
 from trainshed.server.reports import REPORT_PATH, receive_report
 
 PROGRESS_PACE = 10.0
@@ -27,11 +28,12 @@ def probes(is_ready: Callable[[], bool]) -> web.Application:
     return app
 
 
-def reports(cluster: Cluster, credentials: Credentials) -> web.Application:
+def reports(cluster: KubernetesCluster) -> web.Application:
     """Any replica takes them: a report decides nothing, and its write is checked against the Workload's version."""
+    tokens = PodTokens(cluster)
 
     async def report(request: web.Request) -> web.Response:
-        await receive_report(cluster, credentials, request, PROGRESS_PACE)
+        await receive_report(cluster, await tokens.holder(bearer_token(request)), request, PROGRESS_PACE)
         return web.json_response({})
 
     app = web.Application(middlewares=[rest.errors])

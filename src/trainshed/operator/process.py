@@ -6,7 +6,6 @@ import signal
 from collections.abc import Callable, Coroutine
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -33,7 +32,7 @@ from trainshed.operator.site import START_TIMEOUT, Equipment, KubernetesSite
 from trainshed.server.dashboard import passes
 from trainshed.server.dashboard.routes import application
 from trainshed.server.metrics import Metrics
-from trainshed.server.reports import REPORT_PATH, report_files
+from trainshed.server.reports import REPORT_PATH, public_files
 
 log = logging.getLogger(__name__)
 
@@ -117,7 +116,7 @@ class _Operator:
         fix = "install them with `trainshed manifests --crds | kubectl apply -f -`"
         raise CannotOperate(f"the cluster has no CRDs for {', '.join(missing)}; {fix}")
 
-    async def _take_reports(self, stack: AsyncExitStack) -> Callable[[Json], dict[str, bytes]] | None:
+    async def _take_reports(self, stack: AsyncExitStack) -> dict[str, bytes] | None:
         url = self._options.report_url
         if url is None:
             log.warning("with no --report-url, jobs cannot report, and are stopped by SIGTERM instead of notice")
@@ -125,11 +124,11 @@ class _Operator:
         address = urlsplit(url)
         credentials = await seed.credentials_for(self._cluster, address.hostname or "")
         port = REPORT_PORT if self._options.in_cluster else address.port or 443
-        app = endpoints.reports(self._cluster, credentials)
+        app = endpoints.reports(self._cluster)
         app.add_subapp(passes.ROOT, application(await dashboard.backend(self._cluster, self._explainer)))
         server = endpoints.serving(app, None, port, credentials.tls)
         await self._listen(stack, server, "jobs' reports")
-        return partial(report_files, credentials, url + REPORT_PATH)
+        return public_files(credentials, url + REPORT_PATH)
 
     def _explainer(self) -> AdmissionController:
         """A standby makes one too, when the dashboard first asks. It is never run, and so decides nothing."""

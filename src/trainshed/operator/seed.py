@@ -26,7 +26,7 @@ async def make_home(cluster: Cluster) -> None:
 
 
 async def credentials_for(cluster: Cluster, host: str) -> Credentials:
-    """The same for all replicas and across restarts, since running pods hold the certificate and their tokens."""
+    """The same for all replicas and across restarts, since running pods hold the certificate."""
     name = f"trainshed-reports-{hashlib.sha256(host.encode()).hexdigest()[:8]}"
     while (secret := await cluster.fetch(Key(SECRET, keys.SYSTEM_NAMESPACE, name))) is None:
         with suppress(AlreadyExists):

@@ -1,7 +1,7 @@
 """How the controllers address pods that kubelets run."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -25,6 +25,7 @@ from trainshed.api.pods import grace_of
 from trainshed.cluster.kubernetes.cluster import KubernetesCluster
 from trainshed.controllers.workloads import flavored
 from trainshed.jobs.containers import all_containers, edit_containers, upsert, with_default_env, with_env, with_volume
+from trainshed.operator.tokens import AUDIENCE
 from trainshed.translate.workloads import is_placed
 
 CONTROL_FOLDER = "/trainshed/control"
@@ -47,8 +48,8 @@ class Equipment(NamedTuple):
 
     checkpoints: Json | None
     """The source of the volume that holds all jobs' checkpoint folders."""
-    report_files: Callable[[Json], Mapping[str, bytes]] | None
-    """None if pods cannot reach the operator."""
+    report_files: Mapping[str, bytes] | None
+    """How pods reach the operator, if they can. Nothing in them is secret."""
 
 
 class KubernetesSite:
@@ -66,7 +67,7 @@ class KubernetesSite:
         pod = pod | {"spec": spec | ({"affinity": pinned(spec, place.node)} if place.node else {})}
         if source := self._equipment.checkpoints:
             pod = _with_checkpoints(pod, source)
-        return _with_control(pod, files(pod)) if (files := self._equipment.report_files) else pod
+        return _with_control(pod, files) if (files := self._equipment.report_files) else pod
 
     def start_deadline(self, pod: Json) -> float | None:
         if dig(pod, "status", "phase", default="Pending") != "Pending" or is_deleting(pod):
@@ -148,14 +149,15 @@ def _with_checkpoints(pod: Json, source: Json) -> Json:
 
 
 def _with_control(pod: Json, files: Mapping[str, bytes]) -> Json:
-    """The files travel as annotations, as the notice must, which spares each attempt a Secret."""
+    """The files travel as annotations, as the notice must. The token is the kubelet's to add."""
     sources = {name: f"trainshed.dev/report-{name}" for name in files}
     items = [
         {"path": name, "fieldRef": {"fieldPath": f"metadata.annotations['{key}']"}}
         for name, key in (sources | {"notice": keys.NOTICE}).items()
     ]
     everywhere = [container["name"] for container in all_containers(pod["spec"])]
-    volume = {"name": "trainshed-control", "downwardAPI": {"items": items}}
+    parts = [{"downwardAPI": {"items": items}}, {"serviceAccountToken": {"path": "token", "audience": AUDIENCE}}]
+    volume = {"name": "trainshed-control", "projected": {"sources": parts}}
     variables = {
         "TRAINSHED_CONTROL_DIR": CONTROL_FOLDER,
         "KUBEFLOW_TRAINER_SERVER_URL": files["url"].decode(),

@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import msgspec
 from aiohttp import web
@@ -19,7 +19,8 @@ from trainshed.server import access, pools, usage, views
 from trainshed.server.credentials import Credentials
 from trainshed.server.dashboard import passes
 from trainshed.server.desk import Batch, Desk, Move
-from trainshed.server.identity import USER, Identities
+from trainshed.server.identity import USER, Identities, bearer_token
+from trainshed.server.orders import Verb
 from trainshed.server.reports import receive_report
 from trainshed.server.rest import bodies
 from trainshed.server.rest.replies import TooLarge
@@ -143,11 +144,8 @@ class Commands:
         return access.shown_job(request[USER], self._desk.why(self._named_job(request)))
 
     async def _order(self, request: web.Request) -> object:
-        verb, job = request.match_info["verb"], self._named_job(request)
-        if verb == "cancel":
-            self._desk.cancel(request[USER], job)
-        else:
-            self._desk.set_active(request[USER], job, verb == "release")
+        job = self._named_job(request)
+        self._desk.order(request[USER], job, cast(Verb, request.match_info["verb"]))
         await self._store.durable()
         return views.job_detail(self._store, job, time.time())
 
@@ -210,7 +208,7 @@ class Commands:
         return {"user": name, "revoked": self._identities.revoke_token(name)}
 
     async def _report(self, request: web.Request) -> object:
-        await receive_report(self._store, self._credentials, request)
+        await receive_report(self._store, self._credentials.holder(bearer_token(request)), request)
         return {}
 
     async def _shut_down(self, request: web.Request) -> object:

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from trainshed.api import documents
 from trainshed.api.catalogue import model_of
 from trainshed.api.errors import NotFound
-from trainshed.api.kinds import BY_NAME, Kind
-from trainshed.api.objects import Json, with_metadata
+from trainshed.api.kinds import BY_NAME, WORKLOAD, Kind
+from trainshed.api.objects import Json, condition, with_metadata
 from trainshed.api.validation import validate
 from trainshed.cluster.kubernetes.connection import Connection
 
@@ -38,6 +38,10 @@ class Versions:
         """In our version. One too faulty to convert keeps its own, so that checking it names the user's fields."""
         obj = {"apiVersion": self._api_version(kind), "kind": kind.name} | obj
         obj["metadata"].pop("managedFields", None)  # Half of an object's size; a write without it leaves it as it is.
+        if kind is WORKLOAD and (condition(obj, "QuotaReserved") or {}).get("status") == "False":
+            # Kueue's clients give an admission back by applying a status without it, which removes only a field that
+            # Kueue applied. As in Kueue, the condition decides; our next write takes the leftover away.
+            obj["status"].pop("admission", None)
         if obj["apiVersion"] == kind.api_version:
             return obj
         found = validate(model_of(kind, self._served[kind]), obj)
