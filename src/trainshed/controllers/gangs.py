@@ -73,6 +73,8 @@ class _Rendered:
     gang: Gang
     attempt: int | None = None
     pods: list[Json] = field(default_factory=list)
+    status: Json | None = None
+    """The job's, as last worked out."""
 
 
 class GangController:
@@ -116,7 +118,9 @@ class GangController:
 
     def _on_job(self, change: Change) -> None:
         if workload := workload_of(self._cluster, change.obj):
-            self._queue.add(Key.of(WORKLOAD, workload))
+            rendered = self._rendered.get(key := Key.of(WORKLOAD, workload))
+            if not (rendered and change.only_status and change.obj.get("status") == rendered.status):
+                self._queue.add(key)
 
     async def _reconcile(self, key: Key) -> None:
         workload = self._cluster.get(WORKLOAD, key.name, key.namespace)
@@ -216,7 +220,9 @@ class GangController:
         rendered = self._rendered.get(key)
         if rendered is None or rendered.source != source:
             rendered = self._rendered[key] = _Rendered(source, self._describe(job, workload))
-        return with_fields(rendered.gang, job=job)
+        if rendered.gang.job is not job:
+            rendered.gang = with_fields(rendered.gang, job=job)
+        return rendered.gang
 
     def _describe(self, job: Json, workload: Json) -> Gang:
         gang = gang_of(job, workload)
@@ -298,10 +304,12 @@ class GangController:
             pods = self._pods(scene.workload, record.attempts[-1]) if record.attempts else []
 
             def edit(job: Json) -> Json:
-                job = job | {"status": jobs.status(with_fields(gang, job=job), record, pods, scene.now)}
+                latest = gang if job is gang.job else with_fields(gang, job=job)
+                job = job | {"status": jobs.status(latest, record, pods, scene.now)}
                 suspended, cause = true_condition(job, "Suspended"), _unusual_wait(record, scene.workload)
                 if suspended and cause:
-                    return with_condition(job, "Suspended", True, suspended["reason"], cause, scene.now)
+                    job = with_condition(job, "Suspended", True, suspended["reason"], cause, scene.now)
+                self._rendered[Key.of(WORKLOAD, scene.workload)].status = job["status"]
                 return job
 
             await self._cluster.modify(BY_NAME[gang.job["kind"]], gang.job, edit, status=True)

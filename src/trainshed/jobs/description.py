@@ -3,6 +3,9 @@
 import math
 import re
 from dataclasses import replace
+from functools import lru_cache
+
+import msgspec
 
 from trainshed.api import duration, keys, kinds, quantity
 from trainshed.api.objects import Json, annotations_of, dig, labels_of, name_of
@@ -15,9 +18,27 @@ _DNS_LABEL = re.compile("[a-z]([-a-z0-9]*[a-z0-9])?")
 _MAX_LABEL = 63
 _READERS = {kinds.BATCH_JOB.name: batch.read, **legacy.READERS}
 
+_WRITTEN_METADATA = ("name", "namespace", "labels", "annotations")
+_REMEMBERED_SIZE = 16_000
+"""In bytes, of a job with its runtime."""
+
 
 def describe(job: Json, runtime: Json | None) -> Gang:
-    """Raises Invalid for whatever would otherwise be accepted and then stuck."""
+    """Raises Invalid for whatever would otherwise be accepted and then stuck.
+
+    A new job is checked, queued and started in quick succession, so the latest answers are remembered.
+    """
+    written = {field: value for field, value in job["metadata"].items() if field in _WRITTEN_METADATA}
+    text = msgspec.json.encode((job | {"metadata": written, "status": {}}, runtime))
+    return replace(_remembered(text), job=job) if len(text) <= _REMEMBERED_SIZE else _describe(job, runtime)
+
+
+@lru_cache(maxsize=512)
+def _remembered(text: bytes) -> Gang:
+    return _describe(*msgspec.json.decode(text))
+
+
+def _describe(job: Json, runtime: Json | None) -> Gang:
     findings = Findings(job)
     gang = _read(job, runtime, findings)
     _check_names(gang, findings)

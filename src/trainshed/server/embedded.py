@@ -139,6 +139,8 @@ def _prepare_process() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     # Objects are many, long-lived and free of cycles, so frequent collections only walk them for nothing.
     gc.set_threshold(50_000, 20, 100)
+    # A commit's thread needs the interpreter's lock several times, and every reply waits for it.
+    sys.setswitchinterval(0.0005)
 
 
 def _identifying(identities: Identities) -> Middleware:
