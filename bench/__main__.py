@@ -16,7 +16,7 @@ from pathlib import Path
 
 import psutil
 
-from bench import dashboard, history, kubernetes, latency, scenarios
+from bench import day, history, kubernetes, latency, scenarios, sizes
 from tests.shed import opened
 
 HERE = Path(__file__).parent
@@ -35,9 +35,15 @@ def megabytes(count):
 
 
 @contextmanager
-def server():
+def home():
     with tempfile.TemporaryDirectory() as folder, opened(Path(folder)) as shed:
-        yield shed.serve("--gpus", latency.GPUS)
+        yield shed
+
+
+@contextmanager
+def server(*options):
+    with home() as shed:
+        yield shed.serve("--gpus", latency.GPUS, *options)
 
 
 def slurm():
@@ -112,10 +118,26 @@ def scheduler(options):
     row("One scheduler event: 5,000 nodes, 1,000 queues, 100,000 waiting", f"median {median} ms, p99 {p99} ms", "")
 
 
-def pages(options):
-    with server() as shed:
-        costs = ", ".join(f"{name} {ms(cost)}" for name, cost in dashboard.page_costs(shed).items())
-        row("A dashboard page with 10,000 jobs, in server CPU", costs, "")
+def tenfold(options):
+    def costs(measure, size):
+        with home() as shed:
+            return dict(measure(shed, size))
+
+    def figures(cost):
+        return f"{ms(cost.seconds)} ({ms(cost.cpu_seconds)} of CPU), {megabytes(cost.memory)}"
+
+    for measure, (size, unit) in sizes.USUAL.items():
+        usual, large = costs(measure, size), costs(measure, 10 * size)
+        for work in usual:
+            row(f"{work}: {size:,} and {10 * size:,} {unit}", f"{figures(usual[work])}; {figures(large[work])}", "")
+
+
+def whole_day(options):
+    for keep, kept in (("30d", "all kept"), ("5s", "each kept for 5 s")):
+        with server("--keep", keep) as shed:
+            memory, disk = (", ".join(map(megabytes, looks)) for looks in zip(*day.footprints(shed), strict=True))
+            work = f"A day's {24 * day.JOBS_AN_HOUR:,} jobs, {kept}, after each quarter"
+            row(work, f"memory {memory}; disk {disk}", "")
 
 
 def restart(options):
@@ -130,13 +152,14 @@ def restart(options):
 
 
 PARTS = {
-    "dashboard": pages,
     "machine": machine,
     "baseline": baseline,
     "operator": operator,
     "large-scale": large_scale,
     "restart": restart,
     "scheduler": scheduler,
+    "sizes": tenfold,
+    "day": whole_day,
 }
 
 
