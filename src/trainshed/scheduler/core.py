@@ -92,7 +92,7 @@ class Scheduler:
     def why(self, uid: str, *, remedies: bool = True) -> Outlook | None:
         """Why the workload waits, worked out now. None if it is admitted or unknown.
 
-        Remedies cost several trial decisions: leave them out when wording a condition.
+        Remedies cost several trial decisions, and come with its place in line: leave them out when wording a condition.
         """
         state = self._caught_up()
         workload = state.workloads.get(uid)
