@@ -1,5 +1,6 @@
 """What each page shows."""
 
+import heapq
 import math
 import re
 from collections import defaultdict
@@ -49,8 +50,12 @@ def _colors(cluster: Cluster) -> dict[str, str]:
     return defaultdict(lambda: "c0", {name_of(queue): f"c{n % COLORS}" for n, queue in enumerate(queues)})
 
 
+def _is_active(workload: Json) -> bool:
+    return is_ours(workload) and not true_condition(workload, status.FINISHED)
+
+
 def _active(cluster: Cluster) -> list[Json]:
-    return [w for w in cluster.at_hand(kinds.WORKLOAD) if is_ours(w) and not true_condition(w, status.FINISHED)]
+    return list(filter(_is_active, cluster.at_hand(kinds.WORKLOAD)))
 
 
 def _ended(cluster: Cluster) -> list[Key]:
@@ -80,9 +85,12 @@ def _rows(cluster: Cluster, user: User, workloads: list[Json], line: Line, now: 
 
 
 def overview(cluster: Cluster, user: User, line: Line, now: float) -> Json:
-    active, colors, queues = _active(cluster), _colors(cluster), views.queues(cluster)
-    running = [workload for workload in active if status.admission_of(workload)]
-    waiting = _in_order([workload for workload in active if uid_of(workload) in line.positions], line)
+    colors, queues = _colors(cluster), views.queues(cluster)
+    ours = {uid_of(workload): workload for workload in cluster.at_hand(kinds.WORKLOAD) if is_ours(workload)}
+    waiting = {uid: position for uid, position in line.positions.items() if uid in ours}
+    running = [w for uid, w in ours.items() if uid not in waiting and status.admission_of(w) and _is_active(w)]
+    last = max(heapq.nsmallest(NEXT_UP, waiting.values()), default=0)
+    next_up = _in_order([ours[uid] for uid, position in waiting.items() if position <= last], line)[:NEXT_UP]
     held: defaultdict[str, list[tuple[str | None, Json]]] = defaultdict(list)
     for workload in running:
         if (placement := placement_of(workload)) and (rows := _rows(cluster, user, [workload], line, now)):
@@ -98,7 +106,7 @@ def overview(cluster: Cluster, user: User, line: Line, now: float) -> Json:
         "busy": sum(gpu.job is not None for node in nodes for gpu in node["gpus"]),
         "running": len(running),
         "waiting": len(waiting),
-        "next_up": _rows(cluster, user, waiting[:NEXT_UP], line, now),
+        "next_up": _rows(cluster, user, next_up, line, now),
         "tree": _cohort_tree(cluster, queues, colors),
         "scale": max((max(queue["guaranteed_gpus"], queue["used_gpus"]) for queue in queues), default=0) or 1,
     }

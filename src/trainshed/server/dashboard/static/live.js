@@ -1,6 +1,9 @@
 // Keeps the page current: fetches it again, and changes only what differs, so that focus and scrolling stay put.
 
 const INTERVAL_MS = 2000;
+// A page that reads a long history is costly, so it waits this many times as long as it took, up to a limit.
+const REST = 10;
+const LONGEST_MS = 30000;
 
 function patch(old, fresh) {
   if (old.nodeName !== fresh.nodeName) return old.replaceWith(fresh);
@@ -20,6 +23,7 @@ function patch(old, fresh) {
 
 async function refresh() {
   const light = document.getElementById("live");
+  const began = performance.now();
   let state = "Live";
   try {
     if (!document.hidden) {
@@ -32,7 +36,7 @@ async function refresh() {
   }
   if (light.textContent !== state) light.textContent = state;
   light.classList.toggle("lost", state !== "Live");
-  setTimeout(refresh, INTERVAL_MS);
+  setTimeout(refresh, Math.min(Math.max(INTERVAL_MS, REST * (performance.now() - began)), LONGEST_MS));
 }
 
 setTimeout(refresh, INTERVAL_MS);
