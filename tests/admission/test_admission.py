@@ -32,7 +32,6 @@ async def test_a_bare_workload_is_admitted_in_one_write(lab):
         "clusterQueue": "vision",
         "podSetAssignments": [{"name": "node", "count": 3, "flavors": {GPU: "gpu"}, "resourceUsage": {GPU: "6"}}],
     }
-    assert lab.get("a")["status"]["resourceRequests"] == [{"name": "node", "resources": {GPU: "6"}}]
     assert lab.condition("a", "QuotaReserved") == ("True", "QuotaReserved")
     assert lab.condition("a", "Admitted") == ("True", "Admitted")
     assert {event["reason"] for event in lab.events("a")} == {"QuotaReserved", "Admitted"}
@@ -58,6 +57,7 @@ async def test_a_preemptor_starts_only_when_its_victim_has_been_released(lab):
     assert lab.condition("borrower", "Evicted") == ("True", "Preempted")
     assert lab.condition("borrower", "Preempted") == ("True", "InCohortReclamation")
     assert lab.condition("owner", "QuotaReserved") == ("False", "WaitingForPreemptedWorkloads")
+    assert lab.get("owner")["status"]["resourceRequests"] == [{"name": "node", "resources": {GPU: "4"}}]
     assert "PreemptedWorkload" in {event["reason"] for event in lab.events("owner")}
 
     await lab.release("borrower")

@@ -39,6 +39,6 @@ async def test_after_a_rush_every_reason_and_count_is_written(lab):
     await lab.wait()
     await lab.wait()
 
-    waiting = lab.store.count(kinds.WORKLOAD) - 4
+    waiting = len(lab.store.all(kinds.WORKLOAD)) - 4
     assert len(with_a_reason(lab)) == waiting
     assert lab.get("vision", kinds.CLUSTER_QUEUE)["status"]["pendingWorkloads"] == waiting

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from trainshed.api import duration
 from trainshed.api.errors import BadRequest, Forbidden, Invalid
 from trainshed.api.kinds import WORKLOAD
-from trainshed.api.objects import Json, seconds_of, true_condition, uid_of, with_status
+from trainshed.api.objects import Json, seconds_of, true_condition, uid_of
 from trainshed.api.placement import with_placement
 from trainshed.controllers.ledger import Entry, Grant, Ledger
 from trainshed.controllers.readiness import ReadinessGate
@@ -43,7 +43,7 @@ class DecisionWriter:
         await self._queue.run()
 
     def admit(self, entry: Entry, admission: Admission) -> None:
-        entry.grant = Grant(admission, workloads.admission(admission), entry.obj["spec"], entry.known.pod_sets)
+        entry.grant = Grant(admission, workloads.admission(admission), entry.obj["spec"])
         self._add(entry)
 
     def evict(self, entry: Entry, eviction: Eviction) -> None:
@@ -124,7 +124,6 @@ class DecisionWriter:
             return with_placement(latest, placement)
 
         def admit(latest: Json) -> Json:
-            latest = with_status(latest, resourceRequests=workloads.resource_requests(grant.pod_sets))
             return status.admitted(latest, grant.document, grant.admission.at)
 
         modify = self._cluster.modify

@@ -21,7 +21,7 @@ from trainshed.api.record import State, record_of
 from trainshed.cluster.interface import Change, Cluster, Key
 from trainshed.controllers.events import Recorder
 from trainshed.scheduler import Scheduler, events
-from trainshed.scheduler.specs import Admission, PodSet, WorkloadSpec
+from trainshed.scheduler.specs import Admission, WorkloadSpec
 from trainshed.translate import status, words, workloads
 from trainshed.translate.evictions import Eviction
 from trainshed.translate.settings import settings
@@ -35,7 +35,6 @@ class Grant(NamedTuple):
     """The same, as `status.admission`."""
     asked: Json
     """The Workload's spec when it was decided."""
-    pod_sets: tuple[PodSet, ...]
 
     def suits(self, workload: Json) -> bool:
         """Whether the Workload still wants what it asked for."""

@@ -107,7 +107,7 @@ def waiting(workload: Json, reason: str, message: str, now: float) -> Json:
 
 def admitted(workload: Json, admission: Json, now: float) -> Json:
     """With no admission checks, reserving quota and being admitted are one step."""
-    workload = with_status(without(requeued(workload, now), MAKING_ROOM), admission=admission)
+    workload = with_status(without(requeued(workload, now), MAKING_ROOM), admission=admission, resourceRequests=None)
     queue = admission["clusterQueue"]
     workload = with_condition(workload, QUOTA_RESERVED, True, QUOTA_RESERVED, f"Quota reserved in {queue}", now)
     workload = with_condition(workload, ADMITTED, True, ADMITTED, "The workload is admitted", now)
