@@ -36,8 +36,10 @@ class Cgroup(NamedTuple):
                     (folder / name).write_text(str(value))
 
     def enter(self) -> None:
+        """For a process with one thread. Version 1 moves a thread at once, and a process in some ten milliseconds."""
         for folder in self.settings:
-            (folder / "cgroup.procs").write_text("0")
+            door = folder / "tasks"
+            (door if door.exists() else folder / "cgroup.procs").write_text("0")
 
     def ran_out_of_memory(self) -> bool:
         files = (folder / name for folder in self.settings for name in ("memory.events", "memory.oom_control"))
