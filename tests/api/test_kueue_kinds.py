@@ -196,6 +196,7 @@ def test_a_v1beta1_configuration_needs_its_switches():
         ({"fairsharing": {}}, 'did you mean "fairSharing"'),
         ({"fairSharing": {"preemptionStrategies": []}}, "fairSharing.preemptionStrategies: must be"),
         ({"waitForPodsReady": {"timeout": "5"}}, "waitForPodsReady.timeout: '5' has no unit"),
+        ({"trainshed": {"reserveAfter": "30"}}, "trainshed.reserveAfter: '30' has no unit"),
         ({"resources": {"excludeResourcePrefixes": ["a"]}}, "resources: .* not supported"),
     ],
 )

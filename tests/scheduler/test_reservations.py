@@ -3,7 +3,7 @@
 import pytest
 
 from tests.scheduler.builders import PEACEFUL, Cluster, pods
-from trainshed.scheduler import specs
+from trainshed.scheduler import events, specs
 from trainshed.scheduler.effects import Rule
 from trainshed.scheduler.reasons import Reserved
 
@@ -117,6 +117,90 @@ def test_a_borrower_backfills_and_gives_way_once_that_is_all_it_takes(restart):
 
     assert [eviction.cause.rule for eviction in cluster.evictions] == [Rule.BACKFILL]
     assert "gang" in cluster.running
+
+
+def awaiting_b():
+    """The gang is promised the node of `b`. The other node has `a`, and `x`, which started ahead of the gang."""
+    cluster = Cluster()
+    cluster.nodes(8, 8)
+    cluster.cohort("root", 8)
+    for name, gpus in {"large": 0, "small": 0, "owner": 8}.items():
+        cluster.queue(name, gpus)
+    cluster.submit("a", "small", 5)
+    cluster.submit("b", "small", 4)
+    cluster.submit("gang", "large", 8)
+    cluster.wait(PATIENCE)
+    cluster.submit("x", "small", 3)
+    assert cluster.places("x") == cluster.places("a")
+    return cluster
+
+
+@pytest.mark.parametrize(
+    ("age", "saved_ago", "evicted"), [(60, None, {"x"}), (7200, None, set()), (7200, 60, {"x"}), (7200, 3600, set())]
+)
+def test_a_gang_starts_sooner_than_promised_only_if_that_loses_little(age, saved_ago, evicted):
+    cluster = awaiting_b()
+    cluster.wait(age)
+    cluster.report("x", saved_ago=saved_ago)
+
+    cluster.finish("a")
+
+    assert cluster.evicting == evicted
+
+
+def test_s5_backfill_does_not_delay_the_promised_start_however_much_it_loses():
+    cluster = awaiting_b()
+    cluster.submit("y", "small", 4)
+    cluster.wait(7 * 86400)
+
+    cluster.finish("b")
+    cluster.stop("y")
+
+    assert cluster.running == {"a", "x", "gang"}
+
+
+def test_a_gang_whose_node_went_to_an_urgent_job_looks_for_another():
+    cluster = awaiting_b()
+    cluster.wait(7200)
+    urgent = cluster.spec("urgent", "owner", 8, priority=1)
+    cluster.send(events.WorkloadFinished("b"), events.WorkloadUpserted(urgent))
+    assert cluster.running == {"a", "x", "urgent"}
+
+    cluster.finish("a")
+    cluster.stop("x")
+
+    assert cluster.running == {"urgent", "gang"}
+
+
+def test_backfill_that_an_owner_reclaims_in_the_same_cycle_is_evicted_once():
+    cluster = Cluster()
+    cluster.cohort("root", 4)
+    for name, gpus in {"large": 0, "small": 0, "owner": 4}.items():
+        cluster.queue(name, gpus)
+    for name, queue, gpus in [("a", "small", 3), ("b", "small", 2), ("gang", "large", 4)]:
+        cluster.submit(name, queue, gpus, placed=False)
+    cluster.wait(PATIENCE)
+    cluster.submit("x", "small", 3, placed=False)
+
+    cluster.send(events.WorkloadFinished("a"), events.WorkloadUpserted(cluster.spec("mine", "owner", 4, placed=False)))
+
+    assert [(eviction.uid, eviction.cause.preemptor) for eviction in cluster.evictions] == [("x", "mine")]
+
+
+@pytest.mark.parametrize(("nodes", "starts"), [(2, True), (3, False)])
+def test_a_wide_gang_does_not_backfill_by_being_preemptible(nodes, starts):
+    cluster = Cluster()
+    cluster.nodes(8, 8, 8, 8)
+    cluster.cohort("root", 24)
+    cluster.queue("large", 4)
+    cluster.queue("small", 4)
+    cluster.submit("first", "small", 8)
+    cluster.submit("gang", "large", pods(8, 4))
+    cluster.wait(PATIENCE)
+
+    cluster.submit("wide", "small", pods(8, nodes))
+
+    assert ("wide" in cluster.running) == starts
 
 
 def test_a_job_with_a_minimum_run_time_does_not_backfill():

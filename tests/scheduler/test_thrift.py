@@ -39,6 +39,23 @@ def test_without_reports_or_when_switched_off_the_newest_goes(reports, spare_wor
     assert cluster.evicting == {"new"}
 
 
+@pytest.mark.parametrize(("age", "evicted"), [(60, {"b", "c"}), (20_000, {"a", "d"})])
+def test_without_reports_another_node_is_cleared_only_to_save_much(age, evicted):
+    cluster = Cluster()
+    cluster.nodes(8, 8)
+    cluster.queue("owner", 16)
+    cluster.queue("guest", 0)
+    for name, gpus, later in [("a", 1, 1), ("brief", 7, 1), ("b", 4, 1), ("c", 4, age)]:
+        cluster.submit(name, "guest", gpus)
+        cluster.wait(later)
+    cluster.finish("brief")
+    cluster.submit("d", "guest", 7)
+
+    cluster.submit("mine", "owner", 8)
+
+    assert cluster.evicting == evicted
+
+
 def test_a_higher_priority_is_spared_however_little_it_would_lose():
     cluster = borrowed(("high", 4, 1), ("low", 4, 0))
     cluster.report("high", saved_ago=0)

@@ -60,6 +60,19 @@ def test_policies_side_by_side(desk):
     assert default["lost_gpu_hours"] == pytest.approx(3 * (100 + 60) / 3600, abs=1e-6)
 
 
+@pytest.mark.parametrize(
+    ("section", "start"), [({}, 3000), ({"reserveAfter": "1m"}, 1200), ({"reservations": False}, 6600)]
+)
+def test_a_configuration_sets_when_a_gang_gets_a_reservation(tmp_path, section, start):
+    configuration = {"apiVersion": "config.kueue.x-k8s.io/v1beta2", "kind": "Configuration", "trainshed": section}
+    desk = Desk(tmp_path, [configuration, *manifests([8], a=8)])
+    smalls = [f"{submit},1200,1,a\n" for submit in range(0, 6000, 600)]
+
+    desk.run(HEADER + "1,100,8,a\n" + "".join(smalls))
+
+    assert f"1,a,8,1,{start},{start + 100},finished" in desk.attempts
+
+
 def test_a_job_that_can_never_run_is_counted_with_its_reason(desk):
     result = desk.run(HEADER + "0,10,16,a\n0,10,1,nobody\n0,10,1,a\n")
 

@@ -70,12 +70,25 @@ class WaitForPodsReady(Model):
         return duration.parse(self.recovery_timeout or self.timeout)
 
 
+class Departures(Model):
+    """Where Trainshed decides otherwise than Kueue. With both off, it does not."""
+
+    least_loss_victims: bool = True
+    reservations: bool = True
+    reserve_after: Duration = "30m"
+
+    @property
+    def reserve_after_seconds(self) -> float:
+        return duration.parse(self.reserve_after)
+
+
 class Configuration(Model):
     """A section that is None is switched off."""
 
     fair_sharing: FairSharing | None = None
     admission_fair_sharing: AdmissionFairSharing | None = None
     wait_for_pods_ready: WaitForPodsReady | None = None
+    trainshed: Departures = field(default_factory=Departures)
     resources: Annotated[
         Any, refused("excluding and transforming resources is not supported; remove it, and give each resource a quota")
     ] = None

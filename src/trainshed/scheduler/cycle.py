@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from trainshed.scheduler import reserving
 from trainshed.scheduler.lines import Shape
-from trainshed.scheduler.planning import Plan, Planner, Refusal
+from trainshed.scheduler.planning import Plan, Planner, Refusal, still_lacks_quota
 from trainshed.scheduler.queues import ClusterQueue, Tree
 from trainshed.scheduler.quota import Account, Share, Usage
 from trainshed.scheduler.reasons import Wait
@@ -71,19 +71,24 @@ class Cycle:
     def run(self) -> None:
         state = self.state
         trees = list(state.wakeups.stirred)
-        heads = []
+        heads, hopeless = [], []
         for tree in trees:
             for queue in list(tree.ready):
-                if shape := head_of(queue):
+                if not (shape := head_of(queue)):
+                    if not queue.promised:
+                        del tree.ready[queue]
+                elif still_lacks_quota(state, shape):
+                    hopeless.append(shape)
+                else:
                     heads.append(Head(state, shape))
-                elif not queue.promised:
-                    del tree.ready[queue]
         contenders = [head for head in heads if isinstance(head.outcome, Plan)]
         if contenders:
             contenders += [head for head in heads if head.reserves]
             for head in self._order(contenders):
                 self._visit(head)
             self._charge_reserved(-1)
+        for shape in hopeless:
+            self._park(shape, Wait.QUOTA)
         for head in heads:
             if isinstance(head.outcome, Refusal):
                 self._refuse(head, head.outcome)
@@ -168,25 +173,25 @@ class Cycle:
         else:
             # A scan that began in the middle has seen too few flavors to say why the workload waits.
             whole = head.planner.attempt() if shape.resume else refusal
-            self._park(head, (whole if isinstance(whole, Refusal) else refusal).decisive.wait)
+            for reservation in head.planner.held_by:
+                reservation.held[shape] = None
+            self._park(shape, (whole if isinstance(whole, Refusal) else refusal).decisive.wait, reserves=head.reserves)
             return
         self.unsettled.setdefault(tree, []).append(head)
 
-    def _park(self, head: Head, wait: Wait) -> None:
-        state, shape, line = self.state, head.shape, head.queue.line
+    def _park(self, shape: Shape, wait: Wait, *, reserves: bool = False) -> None:
+        state, line, tree = self.state, shape.queue.line, shape.queue.tree
         shape.resume, shape.tries, shape.behind = None, 0, None
         if not shape.parked or (wait is Wait.CAP) != (shape.wait is Wait.CAP):
-            self.progressed.add(head.queue.tree)
+            self.progressed.add(tree)
         if wait is not shape.wait:
             state.unreported.update(dict.fromkeys(shape.members))
         elif line.strict:
-            state.unreported[head.workload] = None
-        shape.standing = line.strict and (head.reserves or not state.wakeups.crowded(head.queue.tree))
+            state.unreported[shape.members[0]] = None
+        shape.standing = line.strict and (reserves or not state.wakeups.crowded(tree))
         state.wakeups.park(shape, wait, state.now)
-        for reservation in head.planner.held_by:
-            reservation.held[shape] = None
-        if head.workload.reserve_at is not None:
-            reserving.consider(state, head.planner, shape)
+        if shape.members[0].reserve_at is not None:
+            reserving.consider(state, shape)
 
     def _rest_if_calm(self, tree: Tree) -> None:
         """A head that a StrictFIFO head keeps from its quota would be skipped for ever; give each flavor a turn."""

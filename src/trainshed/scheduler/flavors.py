@@ -94,6 +94,8 @@ class Demand:
         self.usable = [[option.usage for option in slot.options if not option.refusal] for slot in self.slots]
         """By slot, the usage in each flavor that the pods may use."""
         self.partial = any(pod_set.min_count is not None for pod_set in spec.pod_sets)
+        self.choices = sum(len(slot.options) - 1 for slot in self.slots)
+        """How many times a scan can be resumed before it has seen every flavor."""
 
     def _add_slot(self, unit: tuple[int, ...], group: ResourceGroup) -> None:
         amounts: dict[str, int] = {}
@@ -129,11 +131,6 @@ class Demand:
         return (
             None if not flavor.node_labels or compatible(pod_set, flavor.node_labels) else LabelsConflict(flavor.name)
         )
-
-    @property
-    def choices(self) -> int:
-        """How many times a scan can be resumed before it has seen every flavor."""
-        return sum(len(slot.options) - 1 for slot in self.slots)
 
     def total(self, resource: str) -> int:
         return sum(p.requests.get(resource, 0) * count for p, count in zip(self.pod_sets, self.counts, strict=True))

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from msgspec import Struct
 
-from trainshed.scheduler import pools, topology
+from trainshed.scheduler import backfill, pools, topology
 from trainshed.scheduler.effects import Evict, Preempted, Rule
 from trainshed.scheduler.flavors import Assignment, Demand, Grade, Mark, Resume, Slot, assign
+from trainshed.scheduler.lines import Shape
 from trainshed.scheduler.placement import Ask, Seats, Unplaced, place
 from trainshed.scheduler.policies import group_key
-from trainshed.scheduler.preemptor import Preemptor, allows, borrowing_reach
+from trainshed.scheduler.preemptor import Preemptor, allows, borrowing_reach, reach
 from trainshed.scheduler.quota import PRESENT, Usage
 from trainshed.scheduler.reasons import Cap, CapReached, Wait
 from trainshed.scheduler.reservations import Reservation, left_by
@@ -55,6 +56,29 @@ class Refusal(Struct):
         return self.least or self
 
 
+def still_lacks_quota(state: State, shape: Shape) -> bool:
+    """A short cut to the most common refusal, in the plainest queues: it would borrow, and its victims are too few."""
+    queue, demand = shape.queue, shape.demand
+    policy, own = queue.spec.preemption, state.reservations.get(queue)
+    if (
+        shape.wait is not Wait.QUOTA
+        or demand.choices
+        or demand.partial
+        or queue.line.strict
+        or (own and own.workload.shape is shape)
+        or (queue.parent and (policy.reclaim is not Preempt.ANY or policy.while_borrowing is not Preempt.NEVER))
+        or (queue.parent and (state.settings.fair_sharing or queue.tree.root.height > 1))
+    ):
+        return False
+    own_reach = reach(policy.within_queue, shape.members[0].spec.priority)
+    for (usage,) in demand.usable:
+        for cell, amount in usage.items():
+            room = max(queue.available(cell), queue.unused(cell))
+            if cell in shape.short and amount > room + queue.by_priority.below(cell, own_reach):
+                return True
+    return False
+
+
 class Planner:
     def __init__(self, state: State, workload: Workload, demand: Demand, *, now: int | None = None) -> None:
         self.state = state
@@ -70,10 +94,13 @@ class Planner:
         self.short: set[Cell] = set()
         self.held_by: list[Reservation] = []
         """Those that its attempts have run into."""
-        own = state.reservations.get(self.queue)
-        self._backfill = own.backfill if own and own.workload is workload else {}
+        self._backfill = self._evictable_backfill()
         self.search = Search(state.settings)
         self._searched: dict[tuple[Cell, int], Victims | None] = {}
+
+    def _evictable_backfill(self) -> Collection[Workload]:
+        own = self.state.reservations.get(self.queue)
+        return backfill.worth_evicting(own, self.state.nodes, self.now) if own and own.workload is self.workload else ()
 
     def decide(self) -> Plan | Refusal:
         """What a run of attempts comes to, when nothing else is admitted in between."""
@@ -124,9 +151,7 @@ class Planner:
 
         banned: set[tuple[int, int]] = set()
         first = outcome = self.complete(assign(demand, self._mark, has_nodes, resume, banned))
-        while (
-            isinstance(outcome, Refusal) and (outcome.unplaced or demand.placed) and (ban := _next_ban(outcome, banned))
-        ):
+        while demand.choices and isinstance(outcome, Refusal) and (ban := _next_ban(outcome, banned)):
             banned.add(ban)
             outcome = self.complete(assign(demand, self._mark, has_nodes, resume, banned))
         if isinstance(outcome, Plan):
@@ -139,9 +164,10 @@ class Planner:
         """Find nodes and victims for these flavors."""
         if slot := assignment.stuck:
             return Refusal(assignment, self._why_stuck(slot, assignment.usage))
-        asks = self.asks(assignment)
+        asks: list[Ask] = []
         unplaced = None
         if not assignment.short:
+            asks = self.asks(assignment)
             found = place(asks, {}, self.state.settings.fit) if asks else {}
             if not isinstance(found, Unplaced):
                 return self._around_reservations(Plan(assignment, asks, found))
@@ -153,7 +179,7 @@ class Planner:
             self.lacks.add(Wait.QUOTA)
             return Refusal(assignment, Wait.QUOTA)
         seats: Seats = {}
-        if asks:
+        if asks := asks or self.asks(assignment):
             placed = self.search.for_nodes(preemptor, victims, asks, self.state.nodes.planned, self.may_preempt)
             if placed is None:
                 self.lacks.add(Wait.NODES)
@@ -178,8 +204,9 @@ class Planner:
             elsewhere = place(plan.asks, left_by(ahead), self.state.settings.fit)
             if not isinstance(elsewhere, Unplaced):
                 plan = Plan(plan.assignment, plan.asks, elsewhere)
+        gpus = plan.assignment.demand.total(self.state.settings.gpu)
         for each in ahead:
-            if each.outlasts(workload, self.now) or each.could_evict(self.spec, queue, usage):
+            if each.outlasts(workload, self.now) or each.could_evict(self.spec, gpus, queue, usage):
                 continue
             if each.yields_to(queue, usage):
                 delays = (
@@ -196,6 +223,7 @@ class Planner:
     def again(self, assignment: Assignment) -> Plan | Refusal:
         """Plan in the same flavors, now that other heads have had their turn."""
         self._searched.clear()
+        self._backfill = self._evictable_backfill()
         assignment.short = [cell for cell, amount in assignment.usage.items() if not self._fits_now(cell, amount)]
         return self.complete(assignment)
 
@@ -364,6 +392,8 @@ class Planner:
 def _next_ban(refusal: Refusal, banned: set[tuple[int, int]]) -> tuple[int, int] | None:
     """A flavor that may be to blame, if another could take its place."""
     assignment = refusal.assignment
+    if not (refusal.unplaced or assignment.demand.placed):
+        return None
     for number, (slot, chosen) in enumerate(zip(assignment.demand.slots, assignment.options, strict=False)):
         others = (o for o in slot.options if o is not chosen and not o.refusal and (number, o.position) not in banned)
         if (not refusal.unplaced or refusal.unplaced.ask.index in slot.pod_sets) and any(others):

@@ -5,6 +5,8 @@ have stopped: it leaves them out and counts the room promised to their preemptor
 now. Decisions are made in the planned book, and a workload starts once it fits in the present one too.
 """
 
+# ruff: noqa: SIM110  # These are the innermost loops of all, where a generator costs more than the work.
+
 from __future__ import annotations
 
 import math
@@ -93,7 +95,10 @@ class Account:
         return min(available, self.limit[cell] - used) if cell in self.limit else available
 
     def fits(self, usage: Usage, book: int = PLANNED) -> bool:
-        return all(amount <= self.available(cell, book) for cell, amount in usage.items())
+        for cell, amount in usage.items():
+            if amount > self.available(cell, book):
+                return False
+        return True
 
     def ceiling(self, cell: Cell) -> int:
         """What would be available if nothing were used anywhere."""
@@ -108,11 +113,18 @@ class Account:
 
     def within(self, usage: Usage, book: int = PLANNED) -> bool:
         """Whether it could take this on without borrowing."""
-        return all(amount <= self.unused(cell, book) for cell, amount in usage.items())
+        used, quota = self.books[book], self.quota
+        for cell, amount in usage.items():
+            if amount + used.get(cell, 0) > quota.get(cell, 0):
+                return False
+        return True
 
     def over(self, cells: Iterable[Cell]) -> bool:
         used, quota = self.used, self.quota
-        return any(used.get(cell, 0) > quota.get(cell, 0) for cell in cells)
+        for cell in cells:
+            if used.get(cell, 0) > quota.get(cell, 0):
+                return True
+        return False
 
     @property
     def borrowing(self) -> bool:

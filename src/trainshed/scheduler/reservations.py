@@ -2,12 +2,13 @@
 
 A reservation charges nothing and evicts nobody who was there first. It only stands in the way of the workloads behind
 its gang. One of those may still start, as *backfill*, if it leaves the gang's room alone, if its time limit ends
-before the gang could start, or if it is preemptible: the gang then evicts it as soon as that is all that it takes.
+before the gang could start, or if it is preemptible. The gang is promised its start for when the workloads that it
+*awaits* have ended, and then evicts whatever backfill is in its way. It may start sooner, but not at any price.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from math import inf
 
 from trainshed.scheduler.lines import Shape
@@ -19,10 +20,16 @@ from trainshed.scheduler.quota import Usage
 from trainshed.scheduler.specs import WorkloadSpec
 from trainshed.scheduler.workloads import Workload
 
+WIDEST = 16
+"""The most GPUs that may start on the grounds of being preemptible. A wider gang loses too much when it gives way."""
+TRIFLE, PER_SECOND_WAITED = 600, 0.07
+"""The seconds of unsaved work that a gang may cost any one victim in order to start sooner than it was promised."""
+
 
 class Reservation:
     def __init__(self, workload: Workload, queue: ClusterQueue, usage: Usage, peers: Iterable[ClusterQueue]) -> None:
         self.workload, self.queue, self.usage = workload, queue, usage
+        self.asks: Sequence[Ask] = ()
         self.nodes: dict[Node, dict[str, int]] = {}
         """What its pods will take of each."""
         self.awaited: dict[Workload, float] = {}
@@ -69,10 +76,17 @@ class Reservation:
         left = workload.time_left()
         return left is not None and now + left <= self.starts_by < inf
 
-    def could_evict(self, spec: WorkloadSpec, queue: ClusterQueue, usage: Usage) -> bool:
+    def evictable(self, now: int) -> Collection[Workload]:
+        """The backfill that it may evict now."""
+        if not self.awaited:
+            return self.backfill
+        since = now - TRIFLE - PER_SECOND_WAITED * (now - self.workload.waiting_since)
+        return {other: None for other in self.backfill if other.unsaved_since() >= since}
+
+    def could_evict(self, spec: WorkloadSpec, gpus: int, queue: ClusterQueue, usage: Usage) -> bool:
         """Whether a workload is preemptible already, as it would be with `usage` more charged to its queue."""
         policy, gang = self.queue.spec.preemption, self.workload.spec
-        if queue.spec.limits.min_run_time:
+        if gpus > WIDEST or queue.spec.limits.min_run_time:
             return False
         if queue is self.queue and allows(policy.within_queue, gang, spec):
             return True
@@ -85,12 +99,14 @@ class Reservation:
 
     def note_start(self, workload: Workload) -> None:
         queue = workload.queue
-        if self.is_ahead_of(workload, queue) and self.could_evict(workload.spec, queue, {}):
+        if self.is_ahead_of(workload, queue) and self.could_evict(workload.spec, workload.gpus, queue, {}):
             self.backfill[workload] = None
 
     def note_stop(self, workload: Workload) -> None:
         self.backfill.pop(workload, None)
-        self.awaited.pop(workload, None)
+        if self.awaited.pop(workload, None) and not self.awaited:
+            # Should it not start now, others have taken its room, and it has to look for more.
+            self.workload.reserve_at = self.workload.waiting_since
 
     def _borrows(self, queue: ClusterQueue, usage: Usage) -> bool:
         """What the gang is short of. In its own queue, the guarantee goes to the gang first."""

@@ -1,6 +1,6 @@
 """Who gets a reservation, and which quota and nodes it is for."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from math import inf
 
 from trainshed.scheduler.forecast import assignments
@@ -14,44 +14,45 @@ from trainshed.scheduler.state import State
 from trainshed.scheduler.workloads import Workload
 
 MOST = 16
-"""Every start is checked against every reservation, so only the best-ranked gangs have one."""
-MOST_IN_A_TREE = 2
-"""More only evict more backfill, and start large gangs no sooner."""
+"""Every start is checked against every reservation, so only the best-ranked gangs have one. A tree has one at most:
+more only evict more backfill, and start large gangs no sooner."""
 
 
-def consider(state: State, planner: Planner, shape: Shape) -> None:
+def consider(state: State, shape: Shape) -> None:
     """Give the first of a shape that was just set aside a reservation, if it is due one, or look again at its own."""
-    workload, queue = planner.workload, planner.queue
-    old = state.reservations.get(queue)
-    mine = old if old and old.workload is workload else None
+    workload, queue = shape.members[0], shape.queue
     if shape.wait not in (Wait.QUOTA, Wait.NODES, Wait.RESERVED):
         state.cancel_reservation(workload)
         return
     if not workload.is_overdue(state.now):
         return
-    rival = old or _last_if_full(state, queue)
+    rival = _rival(state, queue)
+    mine = rival if rival and rival.workload is workload else None
     if rival and not mine and rival.is_ahead_of(workload, queue):
         return
     # Looking costs as much as there are running workloads, so the longer it waits, the less often.
     waited = state.now - workload.waiting_since
     workload.reserve_at = state.now + max(waited // 2, 1, state.settings.reserve_after or 0)
     state.set_timer(workload, workload.reserve_at)
-    best = min(_claims(state, planner), key=lambda claim: (claim.starts_by, len(claim.awaited)), default=None)
+    planner = Planner(state, workload, shape.demand)
+    claims = _claims(state, planner, mine.backfill if mine else ())
+    best = min(claims, key=lambda claim: (claim.starts_by, len(claim.awaited)), default=None)
     if best is None:
         state.cancel_reservation(workload)
     elif not mine or not _still_suits(planner, mine):
         if rival:
             state.cancel_reservation(rival.workload)
         state.reservations[queue] = best
-    elif best.starts_by < mine.starts_by and best.usage == mine.usage:
-        mine.nodes, mine.awaited = best.nodes, best.awaited
+    elif best.usage == mine.usage and (not mine.awaited or 0 < best.starts_by < mine.starts_by):
+        mine.asks, mine.nodes, mine.awaited = best.asks, best.nodes, best.awaited
 
 
-def _last_if_full(state: State, queue: ClusterQueue) -> Reservation | None:
+def _rival(state: State, queue: ClusterQueue) -> Reservation | None:
+    """The one that would have to go for this queue to have another."""
     every = list(state.reservations.values())
     near = [other for other in every if other.queue.tree is queue.tree]
-    full = near if len(near) >= MOST_IN_A_TREE else every if len(every) >= MOST else []
-    return max(full, key=lambda other: other.workload.rank, default=None)
+    full = near or (every if len(every) >= MOST else [])
+    return state.reservations.get(queue) or max(full, key=lambda other: other.workload.rank, default=None)
 
 
 def _still_suits(planner: Planner, reservation: Reservation) -> bool:
@@ -63,7 +64,8 @@ def _still_suits(planner: Planner, reservation: Reservation) -> bool:
     return False
 
 
-def _claims(state: State, planner: Planner) -> Iterator[Reservation]:
+def _claims(state: State, planner: Planner, passers: Container[Workload]) -> Iterator[Reservation]:
+    """`passers` started in spite of its reservation, so it waits for none of them."""
     workload, queue = planner.workload, planner.queue
     peers = [other for other in state.hierarchy.queues.values() if other.tree is queue.tree]
     overdue = workload.waiting_since + (state.settings.reserve_after or 0)
@@ -76,16 +78,18 @@ def _claims(state: State, planner: Planner) -> Iterator[Reservation]:
         for other in running:
             if other.admission.at > overdue:
                 reservation.note_start(other)
-        if _find_room(state, reservation, planner.asks(assignment), running):
+        if _find_room(state, reservation, planner.asks(assignment), running, passers):
             yield reservation
 
 
-def _find_room(state: State, reservation: Reservation, asks: list[Ask], running: list[Workload]) -> bool:
+def _find_room(
+    state: State, reservation: Reservation, asks: list[Ask], running: list[Workload], passers: Container[Workload]
+) -> bool:
     """Imagine workloads gone, soonest first, until the gang fits. False if guarantees would keep it out even so."""
     queue, usage = reservation.queue, reservation.usage
 
     def ends(other: Workload) -> float:
-        return state.now if other in reservation.backfill else other.deadline() or inf
+        return state.now if other in passers else other.deadline() or inf
 
     def turn(other: Workload) -> tuple[float, int, str]:
         """Where no time limit tells, the emptiest nodes are likely to be free first."""
@@ -110,6 +114,6 @@ def _find_room(state: State, reservation: Reservation, asks: list[Ask], running:
         other.queue.charge(other.usage, 1)
     if seats is None or not fits:
         return False
-    reservation.nodes = taken(asks, seats)
-    reservation.awaited = {other: ends(other) for other in gone if other not in reservation.backfill}
+    reservation.asks, reservation.nodes = asks, taken(asks, seats)
+    reservation.awaited = {other: ends(other) for other in gone if other not in passers}
     return True

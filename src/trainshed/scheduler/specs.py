@@ -372,7 +372,7 @@ class Settings(Struct, frozen=True):
     gpu: str = "nvidia.com/gpu"
     """The resource that a node's `devices` are, and that `max_gpus_per_user` counts."""
     spare_work: bool = True
-    """Whether victims are chosen by the work that they would lose, where jobs report checkpoints. See `thrift`."""
+    """Whether victims are chosen by the work that they would lose. See `thrift`."""
     reserve_after: int | None = 1800
     """How long a gang waits before room is reserved for it; None for ever. See `reservations`."""
     search_steps: int = 20_000

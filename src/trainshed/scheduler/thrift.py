@@ -1,7 +1,7 @@
 """Other orders in which to try victims, in search of a set that loses less work than Kueue's."""
 
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterator, Mapping, Sequence
 
 from trainshed.scheduler.backfill import BackfillPass
 from trainshed.scheduler.effects import Rule
@@ -12,6 +12,8 @@ from trainshed.scheduler.workloads import Phase, Workload
 
 RESTART = 60
 """Seconds that any restart is taken to cost, so that a large gang is dear even just after it has saved."""
+NOTABLE = 1800
+"""Where nobody reports checkpoints, Kueue's choice stands unless it loses more seconds than this on each GPU."""
 
 
 class Rearranged:
@@ -43,16 +45,22 @@ class Thrift:
             queues |= dict.fromkeys(queue for queue in own.tree.shares if queue is not own)
         highest, now = max(victim.spec.priority for victim in victims), found_by.preemptor.now
         running = [other for queue in queues for other in queue.running if other.spec.priority <= highest]
-        self.informed = any(other.saved_at is not None for other in running)
-        """Without reports, sparing the large only leaves them to age, and to lose more later."""
+        self._informed = any(other.saved_at is not None for other in running)
         self._loss = {victim: 0 for victim in victims if victim.phase is Phase.PROMISED}
-        for other in running if self.informed else ():
-            unsaved = now - max(other.admission.at, other.saved_at or 0)
-            self._loss[other] = (other.gpus or 1) * (RESTART + max(0, unsaved))
+        for other in running:
+            self._loss[other] = (other.gpus or 1) * (RESTART + max(0, now - other.unsaved_since()))
+        self._kueues = self._per_gpu(victims)
 
-    def loss(self, victims: Iterable[Workload]) -> int:
+    def prefers(self, victims: Collection[Workload], to: Collection[Workload]) -> bool:
+        """Where nobody saves, a large gang that is spared only ages. So each GPU must lose less than in Kueue's set."""
+        return self._total(victims) < self._total(to) and (self._informed or self._per_gpu(victims) < self._kueues)
+
+    def _total(self, victims: Collection[Workload]) -> int:
         """In GPU-seconds. A gang without GPUs counts as having one."""
         return sum(map(self._loss.__getitem__, victims))
+
+    def _per_gpu(self, victims: Collection[Workload]) -> float:
+        return self._total(victims) / (sum(victim.gpus or 1 for victim in victims) or 1)
 
     def orders(self) -> Iterator[tuple[Pass, bool]]:
         """Covering a need at least cost is a knapsack, so these are greedy orders that fail in different ways.
@@ -60,6 +68,9 @@ class Thrift:
         With each, whether it is only for a search that begins from the nodes.
         """
         preemptor, loss = self._pass.preemptor, self._loss
+        cheapest = min(lost / (victim.gpus or 1) for victim, lost in loss.items())
+        if not self._informed and self._kueues <= max(cheapest, NOTABLE):
+            return
         short = sum(preemptor.usage[c] - self._own.available(c) for c in preemptor.short if c.resource == self._gpu)
         yield self._by(loss.__getitem__), False
         if short > 1:

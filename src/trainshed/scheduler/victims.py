@@ -104,13 +104,13 @@ class Search:
         """Other victims if they lose less work, and otherwise these."""
         assert victims.found_by
         thrift = Thrift(victims.found_by, victims.rules, self.settings.gpu)
-        for each, from_nodes in thrift.orders() if thrift.informed else ():
+        for each, from_nodes in thrift.orders():
             other = self._search([each], asks if from_nodes else (), planned)
             found = self._seats(other, asks, planned) if other else None
             if other and found is None and not from_nodes:
                 other = self._search([each], asks, planned)
                 found = self._seats(other, asks, planned) if other else None
-            if other and found is not None and thrift.loss(other.rules) < thrift.loss(victims.rules):
+            if other and found is not None and thrift.prefers(other.rules, to=victims.rules):
                 victims, seats = other, found
         return victims, seats
 
