@@ -143,12 +143,9 @@ def whole_day(options):
 def restart(options):
     for count in (10_000, 100_000):
         with server() as shed:
-            seconds, _, memory = history.restart(history.with_history(shed, count))
-            row(
-                f"A restart with {count:,} finished jobs, until a new one has run",
-                f"{seconds:.1f} s, {megabytes(memory)}",
-                "",
-            )
+            seconds, cpu_seconds, memory = history.restart(history.with_history(shed, count))
+            figures = f"{seconds:.1f} s until a new job has run; {cpu_seconds:.1f} CPU s, {megabytes(memory)}"
+            row(f"A restart with {count:,} finished jobs", figures, "")
 
 
 PARTS = {

@@ -78,7 +78,7 @@ class Driver:
         self.queues = [(f"cq-{c}-{q}", f"cohort-{c}") for c in range(scenario.cohorts) for q in range(scenario.queues)]
         self.left = len(self.queues) * sum(size.count for size in scenario.sizes)
         self.latest, self.created, self.waits, self.timers = {}, {}, defaultdict(list), {}
-        self.writes, self.done, self.evictions = asyncio.PriorityQueue(), asyncio.Event(), 0
+        self.writes, self.done, self.evictions = asyncio.Queue(), asyncio.Event(), 0
 
     async def send(self, method, path, body):
         async with self.session.request(method, path, data=msgspec.json.encode(body)) as response:
@@ -116,11 +116,11 @@ class Driver:
         return _result(taken, self.waits, self.evictions)
 
     def later(self, *write):
-        self.writes.put_nowait((time.monotonic(), id(write), write))
+        self.writes.put_nowait(write)
 
     async def write(self):
         while True:
-            _, _, (act, *arguments) = await self.writes.get()
+            act, *arguments = await self.writes.get()
             await act(*arguments)
 
     async def submit(self, begin):

@@ -112,11 +112,11 @@ class Registry:
             raise BadRequest(f'{key.kind.name} "{key.name}" cannot change its name or namespace; create another')
         # A stale document may well be invalid too, but clients try again only after a conflict.
         _check_identity(key, old, doc["metadata"])
-        with self.store.transaction():
-            if status:
-                checked = documents.prepare_status(key.kind, _without_managers(doc), old)
-                new, warnings = self.store.replace_status(key.kind, _with_managers_of(doc, checked)), list[str]()
-            else:
+        if status:
+            checked = documents.prepare_status(key.kind, doc, old)
+            new, warnings = self.store.replace_status(key.kind, _with_managers_of(doc, checked)), list[str]()
+        else:
+            with self.store.transaction():
                 new, warnings = self._replace(user, key, doc, old, strict)
         return Written(new, warnings, "unchanged" if version_of(new) == version_of(old) else "configured")
 
