@@ -35,6 +35,18 @@ def one_role(template, **fields):
     return runtime(replicated("node", "trainer", template), **fields)
 
 
+@pytest.mark.parametrize("word", ["brief", "long" * 5000], ids=["small", "large"])
+def test_a_namesake_gets_its_own_pods_and_any_edit_of_a_job_or_its_runtime_counts(word):
+    job = train_job(args=[word])
+    first, second = (jobs.pods(gang_of(job, runtime(), uid), on_kubernetes(node=1))[0] for uid in "ab")
+
+    assert [each["metadata"]["labels"][keys.JOB_UID] for each in (first, second)] == ["a", "b"]
+    assert gang_of(job, runtime(policy={"numNodes": 2})).roles[0].count == 2
+    assert gang_of(train_job(args=[word], numNodes=3), runtime()).roles[0].count == 3
+    assert gang_of(train_job(args=[word], labels={keys.QUEUE_NAME: "vision"}), runtime()).queue == "vision"
+    assert gang_of(train_job(args=[word], annotations={keys.RETRIES: "4"}), runtime()).retries == 4
+
+
 def test_only_a_train_job_names_a_runtime():
     namespaced = train_job({"runtimeRef": {"name": "ours", "kind": "TrainingRuntime"}})
 
