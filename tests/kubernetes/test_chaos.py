@@ -34,10 +34,11 @@ class KubectlUsers(Users):
         assert len(by_job) == len(found), "a job has two Workloads"
         return by_job
 
-    def states(self):
+    def states(self, active=False):
         time.sleep(0.1)  # It is polled, and each look costs the API server a list.
         workloads = self.workloads()
-        return {name: record_of(workloads.get(name, {})).state for name in sorted(self.submitted)}
+        states = {name: record_of(workloads.get(name, {})).state for name in sorted(self.submitted)}
+        return {name: state for name, state in states.items() if not (active and state.is_final)}
 
     def order(self, verb, name):
         if verb == "cancel":
@@ -104,4 +105,3 @@ def test_killing_the_operator_amid_any_work_loses_repeats_and_leaks_nothing(clus
     with operator():
         users.settle()
         users.check_the_aftermath()
-        lab.close()

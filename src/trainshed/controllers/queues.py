@@ -91,7 +91,7 @@ class QueueReporter:
             pause = min(self._report_changes() * PAUSE_PER_QUEUE, LONGEST_PAUSE)
             for _ in range(RUSHED):
                 await asyncio.sleep(pause)
-                if not self._rush.is_on:
+                if not (self._rush.is_on and self._ledger.entries):
                     break
 
     def _report_changes(self) -> int:

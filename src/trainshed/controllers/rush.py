@@ -6,7 +6,7 @@ from trainshed.scheduler import events
 
 BURST, RATE = 200, 20.0
 """It takes so many changes of Workloads, beyond so many a second."""
-CALM = 1.0
+CALM = 3.0
 """Seconds without a change after which any rush is over."""
 
 
