@@ -17,7 +17,7 @@ test-cluster: .venv/test.stamp
 	scripts/testcluster install
 	scripts/install-mpi
 	$(BIN)/python -m compileall -q src
-	$(BIN)/pytest -n 2 --dist loadfile --timeout 900 tests/kubernetes
+	$(BIN)/pytest -n 4 --dist loadfile --timeout 900 tests/kubernetes
 
 soak: .venv/test.stamp
 	$(BIN)/python -m compileall -q src

@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from tests.kubernetes.lab import operator_pods
+from tests.kubernetes.lab import eventually, operator_pods
 from tests.kubernetes.proxy import proxied
 from trainshed.api import keys
 from trainshed.api.record import Outcome
@@ -19,13 +19,17 @@ def proxy(cluster, tmp_path_factory):
         yield proxy
 
 
-def test_k1_a_pod_deleted_while_the_watch_was_deaf_is_missed_after_the_410(proxy, lab):
+@pytest.mark.parametrize("ending", ["expires", "hangs"])
+def test_k1_a_pod_deleted_while_the_watch_was_deaf_is_missed(proxy, lab, ending):
     lab.submit("gap", nodes=2)
     lab.until("gap", "Running")
     proxy.deaf = ["pods"]
     lab.kubectl("delete", "pod", "-l", f"{keys.RANK}=1")
-    assert lab.record("gap").state == "Running"
 
+    if ending == "expires":
+        assert lab.record("gap").state == "Running"
+    else:
+        eventually(lambda: lab.record("gap").state != "Running", "the operator to give the watch up by itself")
     proxy.expire_watches()
 
     assert lab.until("gap", "Failed").result.message == "rank 1 was deleted"
