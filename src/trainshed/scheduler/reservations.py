@@ -20,14 +20,18 @@ from trainshed.scheduler.quota import Usage
 from trainshed.scheduler.specs import WorkloadSpec
 from trainshed.scheduler.workloads import Workload
 
-WIDEST = 16
-"""The most GPUs that may start on the grounds of being preemptible. A wider gang loses too much when it gives way."""
+NARROW, SMALLER_BY = 16, 4
+"""To start on the grounds of being preemptible, a job has at most this many GPUs, or is that many times smaller than
+the gang. A wider one loses too much when it gives way."""
 TRIFLE, PER_SECOND_WAITED = 600, 0.07
-"""The seconds of unsaved work that a gang may cost any one victim in order to start sooner than it was promised."""
+"""The seconds of unsaved work that a gang may cost any one victim in order to start sooner than it was promised. That
+grows with its wait only for victims that do not save, because the others will soon be cheap again."""
 
 
 class Reservation:
-    def __init__(self, workload: Workload, queue: ClusterQueue, usage: Usage, peers: Iterable[ClusterQueue]) -> None:
+    def __init__(
+        self, workload: Workload, gpus: int, queue: ClusterQueue, usage: Usage, peers: Iterable[ClusterQueue]
+    ) -> None:
         self.workload, self.queue, self.usage = workload, queue, usage
         self.asks: Sequence[Ask] = ()
         self.nodes: dict[Node, dict[str, int]] = {}
@@ -38,6 +42,7 @@ class Reservation:
         """Running workloads that started ahead of it because it can evict them."""
         self.held: dict[Shape, None] = {}
         """Those that it has kept from starting."""
+        self._widest = max(NARROW, gpus // SMALLER_BY)
         self._lenders = [peer for peer in peers if any(peer.quota.get(cell) for cell in usage)]
 
     @property
@@ -80,13 +85,14 @@ class Reservation:
         """The backfill that it may evict now."""
         if not self.awaited:
             return self.backfill
-        since = now - TRIFLE - PER_SECOND_WAITED * (now - self.workload.waiting_since)
-        return {other: None for other in self.backfill if other.unsaved_since() >= since}
+        saved = now - TRIFLE
+        started = saved - PER_SECOND_WAITED * (now - self.workload.waiting_since)
+        return {w: None for w in self.backfill if (w.saved_at >= saved if w.saved_at else w.admission.at >= started)}
 
     def could_evict(self, spec: WorkloadSpec, gpus: int, queue: ClusterQueue, usage: Usage) -> bool:
         """Whether a workload is preemptible already, as it would be with `usage` more charged to its queue."""
         policy, gang = self.queue.spec.preemption, self.workload.spec
-        if gpus > WIDEST or queue.spec.limits.min_run_time:
+        if gpus > self._widest or queue.spec.limits.min_run_time:
             return False
         if queue is self.queue and allows(policy.within_queue, gang, spec):
             return True

@@ -70,7 +70,7 @@ def _claims(state: State, planner: Planner, passers: Container[Workload]) -> Ite
     peers = [other for other in state.hierarchy.queues.values() if other.tree is queue.tree]
     overdue = workload.waiting_since + (state.settings.reserve_after or 0)
     for assignment in assignments(planner.demand):
-        reservation = Reservation(workload, queue, assignment.usage, peers)
+        reservation = Reservation(workload, planner.demand.total(state.settings.gpu), queue, assignment.usage, peers)
         # A borrower can only wait for other borrowers. Within its guarantee, it may wait for anyone's nodes.
         within = queue.within(assignment.usage)
         rivals = [each for each in state.hierarchy.queues.values() if within or not reservation.yields_to(each, {})]

@@ -48,7 +48,8 @@ class Thrift:
         self._informed = any(other.saved_at is not None for other in running)
         self._loss = {victim: 0 for victim in victims if victim.phase is Phase.PROMISED}
         for other in running:
-            self._loss[other] = (other.gpus or 1) * (RESTART + max(0, now - other.unsaved_since()))
+            unsaved = now - max(other.admission.at, other.saved_at or 0)
+            self._loss[other] = (other.gpus or 1) * (RESTART + max(0, unsaved))
         self._kueues = self._per_gpu(victims)
 
     def prefers(self, victims: Collection[Workload], to: Collection[Workload]) -> bool:

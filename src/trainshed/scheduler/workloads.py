@@ -123,8 +123,5 @@ class Workload:
         left = self.time_left()
         return None if left is None else self.admission.at + left
 
-    def unsaved_since(self) -> int:
-        return max(self.admission.at, self.saved_at or 0)
-
     def protected_until(self) -> int:
         return self.admission.at + self.queue.spec.limits.min_run_time
