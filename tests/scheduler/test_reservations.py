@@ -255,3 +255,16 @@ def test_starts_are_estimated_from_limits_and_progress_in_the_order_of_the_line(
 
     assert cluster.scheduler.estimates() == {"second": limit, "third": limit + 500, "fourth": None}
     assert cluster.running == {"limited", "reporting"}
+
+
+def test_a_long_line_s_estimates_follow_changes_within_half_a_minute():
+    cluster = box()
+    for number in range(60):
+        cluster.submit(f"job{number:02}", "team", 8, max_execution_time=1000)
+    before = cluster.scheduler.estimates()["job59"]
+
+    cluster.finish("job30")
+    assert cluster.scheduler.estimates()["job59"] == before
+    cluster.wait(31)
+
+    assert cluster.scheduler.estimates()["job59"] == before - 1000

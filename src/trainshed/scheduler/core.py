@@ -5,7 +5,7 @@ from msgspec import structs
 from trainshed.scheduler import explain, intake, scaling, status, upkeep
 from trainshed.scheduler.cycle import Cycle
 from trainshed.scheduler.effects import Effect
-from trainshed.scheduler.estimates import Estimates, estimate
+from trainshed.scheduler.estimates import MANY, Estimates, estimate
 from trainshed.scheduler.events import Event, TimePassed
 from trainshed.scheduler.flavors import Demand
 from trainshed.scheduler.fleets import Fleet, Scaling
@@ -28,14 +28,15 @@ class Scheduler:
         self._forecast: Forecast | None = None
         """Kept until something changes, because `why` is asked of every workload in line."""
         self._estimates: tuple[int, Estimates] | None = None
-        """With when they were made. They are kept until something other than the time changes, or for a minute."""
+        """With when they were made. They are kept for half a minute: if few, only while nothing else changes."""
+        self._costly = False
 
     def handle(self, event: Event) -> None:
         """Take note of a change. Nothing is decided until `schedule`."""
         if not isinstance(event, TimePassed) or event.now > self._state.now:
             self._forecast = None
         if not isinstance(event, TimePassed):
-            self._estimates = None
+            self._forget_estimates()
         intake.handle(self._state, event)
         self._idle.handle(event)
 
@@ -59,7 +60,8 @@ class Scheduler:
             upkeep.report_waits(state, calm=not state.wakeups.busy)
         effects, state.effects = state.effects, []
         if effects:
-            self._forecast = self._estimates = None
+            self._forecast = None
+            self._forget_estimates()
         return effects
 
     def scale(self, *observed: Fleet) -> dict[str, Scaling]:
@@ -106,9 +108,14 @@ class Scheduler:
     def estimates(self) -> Estimates:
         """When the workloads that wait should start, by time limits and reported progress."""
         state = self._caught_up()
-        if self._estimates is None or state.now > self._estimates[0] + 60:
-            self._estimates = state.now, estimate(state, Scheduler(state.settings))
+        if self._estimates is None or state.now > self._estimates[0] + 30:
+            made = estimate(state, Scheduler(state.settings))
+            self._estimates, self._costly = (state.now, made), sum(map(bool, made.values())) > MANY
         return self._estimates[1]
+
+    def _forget_estimates(self) -> None:
+        if not self._costly:
+            self._estimates = None
 
     def never_fits(self, spec: WorkloadSpec) -> Reason | None:
         """Why these queues and nodes could not hold the workload even if idle, or None if they could.

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 Estimates = dict[str, int | None]
 """By uid. None if it waits for jobs whose ends are unknown. One that is left out was too costly to work out."""
 
+MANY = 50
+"""More estimates than this take too long to work out again after every change."""
 MOST_WAITING = 300
 MOST_PLACED = 3000
 """Nodes, queues and running workloads together."""

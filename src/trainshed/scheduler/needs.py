@@ -168,6 +168,21 @@ class Wants(NamedTuple):
     ways: list[Way]
     requests: tuple[Request, ...]
 
+    def indifferent(self, old: Standing, new: Standing) -> bool:
+        """Without fair sharing: whether two standings differ only in amounts that settle nothing for it."""
+        if old.own != new.own or old.first_say != new.first_say:
+            return False
+        for way in self.ways:
+            for cell, amount in way.usage.items():
+                for a, b in ((old.now[cell], new.now[cell]), (old.cleared[cell], new.cleared[cell])):
+                    if a != b and (
+                        (amount <= a.unused) != (amount <= b.unused)
+                        or (amount <= a.allowed) != (amount <= b.allowed)
+                        or min(amount, a.kept) != min(amount, b.kept)
+                    ):
+                        return False
+        return True
+
 
 def wants(shape: Shape, gpu: str, *, exact: bool) -> Wants:
     """Unless `exact`, requests are rounded down to powers of two, so that pods of about one size share a need."""

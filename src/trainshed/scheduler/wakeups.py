@@ -162,7 +162,7 @@ class Wakeups:
                 # Its workloads may have become victims.
                 self._files.note_changed(node for holder in queue.holders for node in holder.nodes)
             for shape in queue.line.shapes.values():
-                if shape in self._grounds and self._grounds[shape].standing != self._standing(shape):
+                if shape in self._grounds and self._outdated(shape):
                     self._unfiled[shape] = None
         for shape in list(self._unfiled):
             grounds, had = self._grounds.get(shape), self._prey(shape)
@@ -175,10 +175,13 @@ class Wakeups:
 
     def _refile(self, shape: Shape, now: int) -> bool:
         """Only if its queue's standing has changed; returns whether it has."""
-        grounds = self._grounds[shape]
-        if changed := grounds.standing != self._standing(shape):
-            self._file(shape, now, grounds.wants)
+        if changed := self._outdated(shape):
+            self._file(shape, now, self._grounds[shape].wants)
         return changed
+
+    def _outdated(self, shape: Shape) -> bool:
+        (wanted, old), new = self._grounds[shape], self._standing(shape)
+        return old != new if self.settings.fair_sharing else not wanted.indifferent(old, new)
 
     def _prey(self, shape: Shape) -> list[Prey]:
         """Its needs of victims on nodes."""
