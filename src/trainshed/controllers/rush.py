@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from trainshed.scheduler import events
 
-BURST, RATE = 200, 20.0
+BURST, RATE = 200, 10.0
 """It takes so many changes of Workloads, beyond so many a second."""
 CALM = 3.0
 """Seconds without a change after which any rush is over."""
