@@ -250,6 +250,22 @@ async def test_a_deletion_reaches_the_shelf_at_once_and_a_dry_run_does_not(store
     assert (store.all(CONFIG_MAP), store.census[CONFIG_MAP]) == ([namesake], 1)
 
 
+async def test_browsing_lets_others_work_and_finds_each_object_once_wherever_it_moves(store):
+    made = [store.insert(WORKLOAD, document(f"w{number}")) for number in range(200)]
+    await shelve(store, WORKLOAD, *made[:-1])
+    turns, found = [], []
+    asyncio.get_running_loop().call_soon(lambda: turns.append(len(found)))
+
+    async for obj in store.browse(WORKLOAD):
+        found.append(name_of(obj))
+        if len(found) == 100:
+            store.replace_status(WORKLOAD, with_status(made[-2], ready=True))
+            await shelve(store, WORKLOAD, made[-1])
+
+    assert found == list(map(name_of, made))
+    assert turns[0] < 100
+
+
 def run_sql(statement):
     def spoil(path):
         with closing(sqlite3.connect(path)) as connection:

@@ -1,14 +1,17 @@
 """What controllers may ask of a cluster: reads from a cache that is kept current, and writes."""
 
+import asyncio
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from itertools import chain
 from typing import NamedTuple
 
 from trainshed.api.errors import Conflict, NotFound
 from trainshed.api.kinds import BY_NAME, Kind
 from trainshed.api.objects import Json, name_of, namespace_of, uid_of, with_metadata
+
+_READS_IN_A_TURN = 50
 
 
 class Key(NamedTuple):
@@ -57,6 +60,17 @@ class Cluster(ABC):
     def each(self, kind: Kind, namespace: str = "") -> Iterator[Json]:
         """The same, without holding a long history in memory."""
         return chain(self.shelved(kind, namespace), self.at_hand(kind, namespace))
+
+    async def browse(self, kind: Kind, namespace: str = "") -> AsyncIterator[Json]:
+        """The same, each as it is when it is reached. Other work goes on meanwhile, so this is no snapshot."""
+        for number, key in enumerate(self._keys(kind, namespace), 1):
+            if obj := self.get(kind, key.name, key.namespace):
+                yield obj
+            if number % _READS_IN_A_TURN == 0:
+                await asyncio.sleep(0)
+
+    def _keys(self, kind: Kind, namespace: str) -> list[Key]:
+        return [Key.of(kind, obj) for obj in self.at_hand(kind, namespace)]
 
     def shelved(self, kind: Kind, namespace: str = "") -> Iterator[Json]:
         """Those that have been put away with work that has finished, oldest first. Each is read as it is reached."""

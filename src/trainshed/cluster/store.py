@@ -77,6 +77,10 @@ class Store(Cluster):
         keys = self._database.keys(kind, namespace) if kind in self._shelved_kinds else ()
         return filter(None, map(self._from_shelf, keys))
 
+    def _keys(self, kind: Kind, namespace: str) -> list[Key]:
+        stored = self._database.keys(kind, namespace) if kind in self._shelved_kinds else []
+        return list(dict.fromkeys(stored + super()._keys(kind, namespace)))
+
     def owned_by(self, uid: str, kind: Kind) -> list[Json]:
         at_hand = super().owned_by(uid, kind)
         return [*self._shelved_under(uid, kind).values(), *at_hand] if kind in self._shelved_kinds else at_hand

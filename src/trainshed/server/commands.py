@@ -114,7 +114,7 @@ class Commands:
         listing = request.match_info["listing"]
         if listing == "jobs":
             namespace, active = request.query.get("namespace", ""), "active" in request.query
-            rows = views.jobs(self._store, namespace, time.time(), self._desk.estimates(), active=active)
+            rows = await views.jobs(self._store, namespace, time.time(), self._desk.estimates(), active=active)
             return [access.shown_job(request[USER], row) for row in rows]
         others = {"queues": views.queues, "pools": pools.listing, "nodes": views.nodes, "runtimes": views.runtimes}
         return others[listing](self._store)
@@ -199,7 +199,7 @@ class Commands:
 
     async def _usage(self, request: web.Request) -> object:
         period = await _body(request, _Period)
-        return usage.totals(usage.spans(self._store, period.since, period.until, time.time()))
+        return usage.totals(await usage.spans(self._store, period.since, period.until, time.time()))
 
     async def _revoke(self, request: web.Request) -> object:
         user = request[USER]

@@ -35,12 +35,12 @@ class Span(NamedTuple):
                 yield n, seconds
 
 
-def spans(cluster: Cluster, since: float, until: float, now: float) -> list[Span]:
+async def spans(cluster: Cluster, since: float, until: float, now: float) -> list[Span]:
     """What was held in a period, cut to it."""
-    found = [span for workload in cluster.each(WORKLOAD) for span in _spans_of(workload, now)]
-    for day in cluster.all(CONFIG_MAP, submission.PROFILES):
-        if name_of(day).startswith(_PREFIX):
-            found += _archived(day, now)
+    # The archive is read first, so that a job that is deleted meanwhile is not counted twice.
+    days = (day for day in cluster.all(CONFIG_MAP, submission.PROFILES) if name_of(day).startswith(_PREFIX))
+    found = [span for day in days for span in _archived(day, now)]
+    found += [span async for workload in cluster.browse(WORKLOAD) for span in _spans_of(workload, now)]
     cut = (span._replace(start=max(span.start, since), end=min(span.end, until)) for span in found)
     return [span for span in cut if span.end > span.start]
 

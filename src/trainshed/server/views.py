@@ -63,17 +63,26 @@ def find_job(cluster: Cluster, namespace: str, name: str) -> Json:
     return found[0]
 
 
-def jobs(
+async def jobs(
     cluster: Cluster, namespace: str, now: float, estimates: Mapping[str, int | None] = {}, *, active: bool = False
 ) -> list[Json]:
     """`estimates` are when the Workloads that wait should start, by uid."""
-    rows, read = {}, cluster.at_hand if active else cluster.each
-    for job in (job for kind in JOB_KINDS for job in read(kind, namespace)):
+    rows = {}
+
+    def add(job: Json) -> None:
         workload = workload_of(cluster, job)
         start = estimates.get(uid_of(workload)) if workload else None
         row = job_row(job, workload, now) | {"estimated_start": None if start is None else timestamp(start)}
         if not (active and row["finished"]):
             rows[row["submitted"], uid_of(job)] = row
+
+    for kind in JOB_KINDS:
+        if active:
+            for job in cluster.at_hand(kind, namespace):
+                add(job)
+        else:
+            async for job in cluster.browse(kind, namespace):
+                add(job)
     return [rows[age] for age in sorted(rows)]
 
 

@@ -88,7 +88,7 @@ class KubernetesClient:
         for job in seen.all(kinds.BATCH_JOB):
             if keys.QUEUE_NAME not in labels_of(job):
                 seen.remove(kinds.BATCH_JOB, job)
-        return views.jobs(seen, "", time.time(), self._estimates(seen), active=active)
+        return self._wait(views.jobs(seen, "", time.time(), self._estimates(seen), active=active))
 
     def _estimates(self, listed: Rehearsal) -> Mapping[str, int | None]:
         """They take the whole cluster to work out, so it is read only if a job waits."""
@@ -109,7 +109,7 @@ class KubernetesClient:
         seen = self._wait(self._session.read([WORKLOAD]))
         self._require(seen, WORKLOAD, wholly=True)
         self._warn("on Kubernetes, jobs that have been deleted are not counted")
-        return usage.totals(usage.spans(seen, since, until, time.time()))
+        return usage.totals(self._wait(usage.spans(seen, since, until, time.time())))
 
     def sign_in_link(self) -> str:
         path = kinds.SECRET.path(keys.SYSTEM_NAMESPACE, keys.DASHBOARD_KEY)

@@ -58,10 +58,10 @@ def _active(cluster: Cluster) -> list[Json]:
     return list(filter(_is_active, cluster.at_hand(kinds.WORKLOAD)))
 
 
-def _ended(cluster: Cluster) -> list[Key]:
+async def _ended(cluster: Cluster) -> list[Key]:
     """The latest first."""
-    ours = filter(is_ours, cluster.each(kinds.WORKLOAD))
-    ends = {Key.of(kinds.WORKLOAD, w): at for w in ours if (at := status.since(w, status.FINISHED))}
+    ours = (workload async for workload in cluster.browse(kinds.WORKLOAD) if is_ours(workload))
+    ends = {Key.of(kinds.WORKLOAD, w): at async for w in ours if (at := status.since(w, status.FINISHED))}
     return sorted(ends, key=ends.__getitem__, reverse=True)
 
 
@@ -165,8 +165,8 @@ def _cohort_tree(cluster: Cluster, queues: list[Json], colors: dict[str, str]) -
     return roots
 
 
-def jobs(cluster: Cluster, user: User, line: Line, ended: bool, page: int, now: float) -> Json:
-    found = _ended(cluster) if ended else [Key.of(kinds.WORKLOAD, w) for w in _in_order(_active(cluster), line)]
+async def jobs(cluster: Cluster, user: User, line: Line, ended: bool, page: int, now: float) -> Json:
+    found = await _ended(cluster) if ended else [Key.of(kinds.WORKLOAD, w) for w in _in_order(_active(cluster), line)]
     last = max(1, math.ceil(len(found) / PAGE))
     page = min(page, last)
     listed = (cluster.get(key.kind, key.name, key.namespace) for key in found[(page - 1) * PAGE : page * PAGE])
@@ -208,11 +208,11 @@ def pools(cluster: Cluster, user: User) -> Json:
     return {"pools": list(map(with_history, pool_listing(cluster))), "nodes": views.nodes(cluster)}
 
 
-def usage(cluster: Cluster, period: str, now: float) -> Json:
+async def usage(cluster: Cluster, period: str, now: float) -> Json:
     period = period if period in PERIODS else "day"
     since, colors = now - PERIODS[period], _colors(cluster)
     step = PERIODS[period] / STEPS
-    spans = ledger.spans(cluster, since, now, now)
+    spans = await ledger.spans(cluster, since, now, now)
     levels: defaultdict[str, list[float]] = defaultdict(lambda: [0.0] * STEPS)
     for span in spans:
         for n, seconds in span.split(since, step):

@@ -123,7 +123,7 @@ class _Dashboard:
         number = request.query.get("page", "1")
         page = max(1, int(number)) if number.isdecimal() and len(number) < 9 else 1
         ended, line = request.query.get("show") == "ended", Line.of(self._backend.admission())
-        facts = pages.jobs(self._cluster, request[_USER], line, ended, page, time.time())
+        facts = await pages.jobs(self._cluster, request[_USER], line, ended, page, time.time())
         return self._page(request, "jobs", **facts)
 
     def _named_job(self, request: web.Request) -> Json:
@@ -154,7 +154,7 @@ class _Dashboard:
 
     async def usage(self, request: web.Request) -> web.Response:
         period = request.query.get("period", "")
-        return self._page(request, "usage", **pages.usage(self._cluster, period, time.time()))
+        return self._page(request, "usage", **await pages.usage(self._cluster, period, time.time()))
 
 
 def _cookie(request: web.Request) -> str:
