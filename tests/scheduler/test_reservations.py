@@ -187,16 +187,16 @@ def test_backfill_that_an_owner_reclaims_in_the_same_cycle_is_evicted_once():
     assert [(eviction.uid, eviction.cause.preemptor) for eviction in cluster.evictions] == [("x", "mine")]
 
 
-@pytest.mark.parametrize(("nodes", "starts"), [(2, True), (3, False)])
-def test_a_wide_gang_does_not_backfill_by_being_preemptible(nodes, starts):
+@pytest.mark.parametrize(("nodes", "hours", "starts"), [(2, 13, True), (3, 1, True), (3, 13, False), (4, 1, False)])
+def test_a_wide_gang_does_not_backfill_by_being_preemptible(nodes, hours, starts):
     cluster = Cluster()
-    cluster.nodes(8, 8, 8, 8)
-    cluster.cohort("root", 24)
+    cluster.nodes(*[8] * 12)
+    cluster.cohort("root", 88)
     cluster.queue("large", 4)
     cluster.queue("small", 4)
     cluster.submit("first", "small", 8)
-    cluster.submit("gang", "large", pods(8, 4))
-    cluster.wait(PATIENCE)
+    cluster.submit("gang", "large", pods(8, 12))
+    cluster.wait(hours * 3600)
 
     cluster.submit("wide", "small", pods(8, nodes))
 

@@ -206,7 +206,9 @@ class Planner:
                 plan = Plan(plan.assignment, plan.asks, elsewhere)
         gpus = plan.assignment.demand.total(self.state.settings.gpu)
         for each in ahead:
-            if each.outlasts(workload, self.now) or each.could_evict(self.spec, gpus, queue, usage):
+            if each.outlasts(workload, self.now):
+                continue
+            if not each.is_too_wide(gpus, self.now) and each.could_evict(self.spec, queue, usage):
                 continue
             if each.yields_to(queue, usage):
                 delays = (

@@ -20,9 +20,8 @@ from trainshed.scheduler.quota import Usage
 from trainshed.scheduler.specs import WorkloadSpec
 from trainshed.scheduler.workloads import Workload
 
-NARROW, SMALLER_BY = 16, 4
-"""To start on the grounds of being preemptible, a job has at most this many GPUs, or is that many times smaller than
-the gang. A wider one loses too much when it gives way."""
+NARROW, LONG_WAIT = 16, 12 * 3600
+"""See `is_too_wide`."""
 TRIFLE, PER_SECOND_WAITED = 600, 0.07
 """The seconds of unsaved work that a gang may cost any one victim in order to start sooner than it was promised. That
 grows with its wait only for victims that do not save, because the others will soon be cheap again."""
@@ -42,7 +41,7 @@ class Reservation:
         """Running workloads that started ahead of it because it can evict them."""
         self.held: dict[Shape, None] = {}
         """Those that it has kept from starting."""
-        self._widest = max(NARROW, gpus // SMALLER_BY)
+        self._gpus = gpus
         self._lenders = [peer for peer in peers if any(peer.quota.get(cell) for cell in usage)]
 
     @property
@@ -89,10 +88,14 @@ class Reservation:
         started = saved - PER_SECOND_WAITED * (now - self.workload.waiting_since)
         return {w: None for w in self.backfill if (w.saved_at >= saved if w.saved_at else w.admission.at >= started)}
 
-    def could_evict(self, spec: WorkloadSpec, gpus: int, queue: ClusterQueue, usage: Usage) -> bool:
+    def is_too_wide(self, gpus: int, now: int) -> bool:
+        """To be let in as preemptible. A wide job loses much, and a gang that has waited long will let it age."""
+        return gpus > NARROW and (4 * gpus > self._gpus or now > self.workload.waiting_since + LONG_WAIT)
+
+    def could_evict(self, spec: WorkloadSpec, queue: ClusterQueue, usage: Usage) -> bool:
         """Whether a workload is preemptible already, as it would be with `usage` more charged to its queue."""
         policy, gang = self.queue.spec.preemption, self.workload.spec
-        if gpus > self._widest or queue.spec.limits.min_run_time:
+        if queue.spec.limits.min_run_time:
             return False
         if queue is self.queue and allows(policy.within_queue, gang, spec):
             return True
@@ -105,7 +108,8 @@ class Reservation:
 
     def note_start(self, workload: Workload) -> None:
         queue = workload.queue
-        if self.is_ahead_of(workload, queue) and self.could_evict(workload.spec, workload.gpus, queue, {}):
+        narrow = not self.is_too_wide(workload.gpus, workload.admission.at)
+        if narrow and self.is_ahead_of(workload, queue) and self.could_evict(workload.spec, queue, {}):
             self.backfill[workload] = None
 
     def note_stop(self, workload: Workload) -> None:
