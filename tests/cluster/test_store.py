@@ -248,6 +248,18 @@ async def test_a_deletion_reaches_the_shelf_at_once_and_a_dry_run_does_not(store
         store.remove(CONFIG_MAP, namesake)
 
     assert (store.all(CONFIG_MAP), store.census[CONFIG_MAP]) == ([namesake], 1)
+    assert store.at_hand(CONFIG_MAP) == []
+
+
+async def test_the_shelf_stays_in_order_of_age_when_one_commit_frees_a_name_and_takes_it_again(store):
+    first, second = (store.insert(CONFIG_MAP, document(name)) for name in "ab")
+    await store.durable()
+
+    store.remove(CONFIG_MAP, first)
+    third, namesake = (store.insert(CONFIG_MAP, document(name)) for name in "ca")
+    await shelve(store, CONFIG_MAP, second, third, namesake)
+
+    assert list(store.shelved(CONFIG_MAP)) == [second, third, namesake]
 
 
 async def test_browsing_lets_others_work_and_finds_each_object_once_wherever_it_moves(store):

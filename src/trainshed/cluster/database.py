@@ -50,9 +50,9 @@ class UnusableStore(Exception):
 
 class Batch(NamedTuple):
     version: int
-    writes: Mapping[Key, Json | None]
-    deleted: Collection[str]
-    """The uids of the objects that have gone."""
+    deleted: Mapping[str, Key]
+    """By uid. They go first, so that a namesake gets a new row and the rows stay in order of age."""
+    writes: Mapping[Key, Json]
     shelved: Mapping[Key, Collection[str]]
     """With the uids of their owners."""
 
@@ -146,11 +146,11 @@ class Database:
         """
         try:
             run = self._connection.executemany
-            run(f"DELETE FROM objects {_AT_KEY}", (_row(key) for key, obj in batch.writes.items() if obj is None))
+            run(f"DELETE FROM objects {_AT_KEY}", map(_row, batch.deleted.values()))
             run(
                 "INSERT INTO objects VALUES (?, ?, ?, ?, 0) "
                 "ON CONFLICT (kind, namespace, name) DO UPDATE SET body = excluded.body, shelved = 0",
-                ((*_row(key), msgspec.json.encode(obj)) for key, obj in batch.writes.items() if obj is not None),
+                ((*_row(key), msgspec.json.encode(obj)) for key, obj in batch.writes.items()),
             )
             run(f"UPDATE objects SET shelved = 1 {_AT_KEY}", map(_row, batch.shelved))
             owned = ((owner, *_row(key)) for key, owners in batch.shelved.items() for owner in owners)

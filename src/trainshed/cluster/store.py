@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import takewhile
 from pathlib import Path
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 from trainshed.api.errors import AlreadyExists, Conflict, Expired, NotFound, StorageFailed
 from trainshed.api.kinds import KINDS, NAMESPACE, POD, Kind
@@ -44,6 +44,11 @@ def version_of(obj: Json) -> int:
     return int(obj["metadata"]["resourceVersion"])
 
 
+class _Step(NamedTuple):
+    change: Change
+    was_shelved: bool
+
+
 class Store(Cluster):
     """Keeps Kubernetes' rules for versions, finalizers and owners. It validates nothing."""
 
@@ -64,7 +69,7 @@ class Store(Cluster):
         """What these write joins the batch that is about to be committed."""
         self._history: deque[Change] = deque(maxlen=HISTORY)
         self._uncommitted: list[Change] = []
-        self._transaction: list[Change] | None = None
+        self._transaction: list[_Step] | None = None
         self._dirty, self._flushed = asyncio.Event(), asyncio.Event()
         self._failure = ""
         self._last_uid = 0
@@ -166,7 +171,7 @@ class Store(Cluster):
     def transaction(self, *, dry_run: bool = False) -> Iterator[None]:
         """Keep all of the block's writes or, after an error or in a dry run, none. The block must not await."""
         outer, version = self._transaction, self.version
-        changes = self._transaction = []
+        steps = self._transaction = []
         keep = False
         try:
             yield
@@ -174,12 +179,14 @@ class Store(Cluster):
         finally:
             self._transaction = outer
             if keep:
-                for change in changes:
-                    self._record(change)
+                for step in steps:
+                    self._record(step)
             else:
                 self.version = version
-                for change in reversed(changes):
-                    self._cache(Key.of(change.kind, change.obj), change.old)
+                for change, was_shelved in reversed(steps):
+                    self._cache(key := Key.of(change.kind, change.obj), change.old)
+                    if was_shelved:
+                        self._leave_to_disk(key)
                     self.census[change.kind] += change.deleted - (change.old is None)
 
     async def durable(self) -> None:
@@ -215,11 +222,9 @@ class Store(Cluster):
                 raise StorageFailed(self._failure) from error
             self._committed = batch.version
             self._history.extend(changes)
-            self._deleted.difference_update(key for key, obj in batch.writes.items() if obj is None)
+            self._deleted.difference_update(batch.deleted.values() - batch.writes.keys())
             for key in self._unchanged(shelving):
-                self._cache(key, None)
-                self._deleted.discard(key)
-                self._shelved_kinds.add(key.kind)
+                self._leave_to_disk(key)
             self._flushed.set()
             self._flushed = asyncio.Event()
             for listener in list(self.commit_listeners):
@@ -232,12 +237,19 @@ class Store(Cluster):
         def living_owners(obj: Json) -> list[str]:
             return [owner["uid"] for owner in obj["metadata"].get("ownerReferences") or () if self.owner(obj, owner)]
 
-        return Batch(
-            self.version,
-            writes={Key.of(c.kind, c.obj): None if c.deleted else c.obj for c in changes},
-            deleted=[uid_of(c.obj) for c in changes if c.deleted],
-            shelved={key: living_owners(shelving[key]) for key in self._unchanged(shelving)},
-        )
+        deleted: dict[str, Key] = {}
+        writes: dict[Key, Json] = {}
+        for change in changes:
+            writes[key := Key.of(change.kind, change.obj)] = change.obj
+            if change.deleted:
+                deleted[uid_of(writes.pop(key))] = key
+        shelved = {key: living_owners(shelving[key]) for key in self._unchanged(shelving)}
+        return Batch(self.version, deleted, writes, shelved)
+
+    def _leave_to_disk(self, key: Key) -> None:
+        self._cache(key, None)
+        self._deleted.discard(key)
+        self._shelved_kinds.add(key.kind)
 
     def _unchanged(self, objects: dict[Key, Json]) -> list[Key]:
         return [key for key, obj in objects.items() if self._in_memory(key) is obj]
@@ -261,12 +273,15 @@ class Store(Cluster):
             raise Conflict(f'{kind.name} "{name_of(obj)}" has been modified; apply your changes to the latest version')
         return old
 
-    def _put(self, kind: Kind, obj: Json, old: Json | None) -> Json:
+    def _put(self, kind: Kind, obj: Json, old: Json | None, *, deleted: bool = False) -> Json:
         self.version += 1
-        new = with_metadata(obj, resourceVersion=str(self.version))
-        self._cache(Key.of(kind, new), new)
-        self.census[kind] += old is None
-        self._record(Change(kind, new, old))
+        key, new = Key.of(kind, obj), with_metadata(obj, resourceVersion=str(self.version))
+        was_shelved = old is not None and self._in_memory(key) is None
+        self._cache(key, None if deleted else new)
+        if deleted:
+            self._deleted.add(key)
+        self.census[kind] += (old is None) - deleted
+        self._record(_Step(Change(kind, new, old, deleted), was_shelved))
         return new
 
     def _drop(self, kind: Kind, old: Json) -> Json:
@@ -284,13 +299,7 @@ class Store(Cluster):
         return last
 
     def _forget(self, kind: Kind, old: Json) -> Json:
-        self.version += 1
-        last = with_metadata(old, resourceVersion=str(self.version))
-        self._cache(key := Key.of(kind, old), None)
-        self._deleted.add(key)
-        self.census[kind] -= 1
-        self._record(Change(kind, last, old, deleted=True))
-        return last
+        return self._put(kind, old, old, deleted=True)
 
     def _dependents(self, kind: Kind, old: Json) -> list[Key]:
         uid = uid_of(old)
@@ -303,13 +312,13 @@ class Store(Cluster):
     def _is_orphan(self, dependent: Json) -> bool:
         return not any(self.owner(dependent, reference) for reference in dependent["metadata"]["ownerReferences"])
 
-    def _record(self, change: Change) -> None:
+    def _record(self, step: _Step) -> None:
         if self._transaction is not None:
-            self._transaction.append(change)
+            self._transaction.append(step)
             return
-        self._uncommitted.append(change)
+        self._uncommitted.append(step.change)
         self._dirty.set()
-        self._announce(change)
+        self._announce(step.change)
 
     def _new_uid(self) -> str:
         """Uids rise with time. Queue order breaks ties of a second by uid, and so is first come, first served."""
