@@ -10,6 +10,8 @@ from pathlib import Path
 import pytest
 from kubeflow.common.types import KubernetesBackendConfig
 from kubeflow.trainer import CustomTrainer, TrainerClient
+from kubernetes.client import CustomObjectsApi
+from kubernetes.config import new_client_from_config
 
 from tests.node.pods import Api, container, job, replicated, runtime, train_job
 from tests.node.wheels import package_index
@@ -86,6 +88,31 @@ def test_the_sdk_lists_jobs_whatever_limits_they_and_their_bare_runtimes_have(ap
     finally:
         for document in (own, theirs, bare):
             api.delete(document)
+
+
+@pytest.mark.parametrize("verb", ["replace", "patch"])
+def test_a_python_client_that_edits_what_it_read_stores_only_its_edit(api, kubeconfig, verb):
+    def edited(doc):
+        doc["metadata"].setdefault("labels", {})["team"] = "vision"
+        [node] = doc["spec"]["template"]["spec"]["replicatedJobs"]
+        containers = node["template"]["spec"]["template"]["spec"]["containers"]
+        containers[0]["resources"]["limits"]["memory"] = "1Gi"
+        containers.insert(0, container("true", "helper"))
+        return doc
+
+    node = container("true", "node", resources={"limits": {"memory": "64Mi"}})
+    api.create(bare := runtime("bare", replicated("node", node, step="trainer")))
+    place = ("trainer.kubeflow.org", "v1alpha1", "clustertrainingruntimes", "bare")
+    try:
+        wanted = edited(api.get(bare))
+        with new_client_from_config(str(kubeconfig)) as connection:
+            objects = CustomObjectsApi(connection)
+            getattr(objects, f"{verb}_cluster_custom_object")(*place, edited(objects.get_cluster_custom_object(*place)))
+
+        stored = api.get(bare)
+        assert (stored["spec"], stored["metadata"]["labels"]) == (wanted["spec"], {"team": "vision"})
+    finally:
+        api.delete(bare)
 
 
 def report_and_wait():

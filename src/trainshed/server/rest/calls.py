@@ -7,6 +7,7 @@ from trainshed.api.errors import BadRequest, NotFound
 from trainshed.api.kinds import KINDS, NAMESPACE, POD, Kind
 from trainshed.cluster.interface import Key
 from trainshed.server.identity import USER, User
+from trainshed.server.rest import sdk
 
 RESOURCES = {(kind.group, version, kind.plural): kind for kind in KINDS for version in kind.versions}
 
@@ -69,6 +70,10 @@ class Call(Struct, frozen=True):
         """The name under which `managedFields` records this write."""
         agent = self.request.headers.get(hdrs.USER_AGENT, "").partition("/")[0]
         return "".join(filter(str.isprintable, self.option("fieldManager") or agent))[:128] or "unknown"
+
+    @property
+    def may_be_sdk(self) -> bool:
+        return self.request.headers.get(hdrs.USER_AGENT, "").startswith(sdk.AGENT)
 
     def option(self, name: str) -> str:
         return self.request.query.get(name, "")

@@ -4,10 +4,12 @@ To list jobs it reads the pods and the runtime of each, and it gives up on the w
 expects. So that one user's job cannot do that to everybody, it is shown neutral values for what it insists on.
 """
 
+from typing import Any
+
 from trainshed.api import keys
 from trainshed.api.kinds import CLUSTER_TRAINING_RUNTIME, POD, TRAINING_RUNTIME, Kind
 from trainshed.api.objects import Json, dig, labels_of, with_metadata
-from trainshed.jobs.containers import edit_containers
+from trainshed.jobs.containers import edit_containers, named
 from trainshed.jobs.policies.training import NODE
 from trainshed.jobs.trainjob.runtime import STEP_CONTAINERS, pod_spec_of, step_of
 
@@ -24,6 +26,26 @@ def readable(kind: Kind, obj: Json, *, by_name: bool) -> Json:
         obj = with_metadata(obj, labels={keys.FRAMEWORK: "unknown", **labels_of(obj)})
     jobs = [_edited(job) if step_of(job) else job for job in obj["spec"]["template"]["spec"]["replicatedJobs"]]
     return _set(_set(obj, "spec.mlPolicy", obj["spec"].get("mlPolicy", {})), "spec.template.spec.replicatedJobs", jobs)
+
+
+def without_additions(kind: Kind, written: Json, stored: Json) -> Json:
+    """A client that edits what it has read sends the neutral values back, and they are not to be stored."""
+    shown = readable(kind, stored, by_name=True)
+    return written if shown is stored else dict(_restored(written, shown, stored))
+
+
+def _restored(written: Any, shown: Any, stored: Any) -> Any:
+    if shown == stored:
+        return written
+    if written == shown:
+        return stored
+    if isinstance(written, dict) and isinstance(shown, dict):
+        parts = {field: _restored(part, shown.get(field), (stored or {}).get(field)) for field, part in written.items()}
+        return {field: part for field, part in parts.items() if part is not None}
+    if isinstance(written, list) and isinstance(shown, list):
+        names = (item.get("name", "") if isinstance(item, dict) else "" for item in written)
+        return [_restored(item, named(shown, n), named(stored, n)) for item, n in zip(written, names, strict=True)]
+    return written
 
 
 def _edited(job: Json) -> Json:

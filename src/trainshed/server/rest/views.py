@@ -31,8 +31,8 @@ class View(Struct, frozen=True):
     def of(cls, call: Call, cluster: Cluster) -> "View":
         asked = _FORM.search(call.request.headers.get(hdrs.ACCEPT, ""))
         in_rows = call.choice("includeObject", "Metadata", "Object", "None")
-        for_sdk = call.request.headers.get(hdrs.USER_AGENT, "").startswith(sdk.AGENT)
-        return cls(cluster, call.kind, call.version, asked[1] if asked else "", in_rows, for_sdk, bool(call.name))
+        form = asked[1] if asked else ""
+        return cls(cluster, call.kind, call.version, form, in_rows, call.may_be_sdk, bool(call.name))
 
     def one(self, obj: Json) -> Json:
         if self.form == _TABLE:

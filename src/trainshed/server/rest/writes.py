@@ -9,7 +9,7 @@ from trainshed.api import documents
 from trainshed.api.errors import BadRequest, Conflict
 from trainshed.api.objects import Json, with_metadata
 from trainshed.server.registry import Registry, Written, key_of
-from trainshed.server.rest import bodies, managers
+from trainshed.server.rest import bodies, managers, sdk
 from trainshed.server.rest.calls import Call
 from trainshed.server.rest.patching import PATCHERS
 from trainshed.server.rest.replies import UnsupportedMediaType
@@ -22,7 +22,7 @@ def create(registry: Registry, call: Call, body: Any) -> Written:
 
 def update(registry: Registry, call: Call, body: Any) -> Written:
     doc = _addressed(call, body)
-    return _edit(registry, call, lambda live: managers.update(call, live, doc))
+    return _edit(registry, call, lambda live: _updated(call, live, doc))
 
 
 def patch(registry: Registry, call: Call, body: Any) -> Written:
@@ -33,7 +33,7 @@ def patch(registry: Registry, call: Call, body: Any) -> Written:
         raise UnsupportedMediaType(
             f"a patch's Content-Type must be one of: {', '.join(PATCHERS)}, {bodies.APPLY_PATCH}"
         )
-    return _edit(registry, call, lambda live: managers.update(call, live, _addressed(call, patcher(live, body))))
+    return _edit(registry, call, lambda live: _updated(call, live, _addressed(call, patcher(live, body))))
 
 
 def _apply(registry: Registry, call: Call, applied: Json) -> Written:
@@ -42,10 +42,18 @@ def _apply(registry: Registry, call: Call, applied: Json) -> Written:
     if applied["metadata"].get("managedFields"):
         raise BadRequest("metadata.managedFields is the server's to write; leave it out of what you apply")
     if call.subresource or registry.store.get(call.kind, call.name, call.namespace):
-        return _edit(registry, call, lambda live: managers.apply(call, live, applied))
+        return _edit(registry, call, lambda live: managers.apply(call, live, _meant(call, live, applied)))
     if applied["metadata"].get("uid"):
         raise Conflict(f'the {call.kind.name} "{call.name}" with that uid is gone; leave the uid out to create another')
     return registry.create(call.user, call.kind, managers.apply(call, {}, applied), strict=call.validation == "Strict")
+
+
+def _updated(call: Call, live: Json, doc: Json) -> Json:
+    return managers.update(call, live, _meant(call, live, doc))
+
+
+def _meant(call: Call, live: Json, doc: Json) -> Json:
+    return sdk.without_additions(call.kind, doc, live) if call.may_be_sdk else doc
 
 
 def _edit(registry: Registry, call: Call, change: Callable[[Json], Json]) -> Written:
