@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.scheduler.builders import PEACEFUL, Cluster, pods
+from tests.scheduler.builders import PEACEFUL, SHARING, Cluster, pods
 from trainshed.scheduler import events, specs
 from trainshed.scheduler.effects import Rule
 from trainshed.scheduler.reasons import Reserved
@@ -157,6 +157,94 @@ def test_s5_backfill_does_not_delay_the_promised_start_however_much_it_loses():
     cluster.stop("y")
 
     assert cluster.running == {"a", "x", "gang"}
+
+
+def test_s5_a_restart_does_not_make_a_gang_wait_for_its_backfill():
+    cluster = awaiting_b()
+    cluster.submit("y", "small", 4)
+    cluster.wait(7 * 86400)
+    cluster.restart()
+    assert not cluster.evictions
+
+    cluster.finish("a", "b")
+    cluster.stop(*cluster.evicting)
+
+    assert "gang" in cluster.running
+
+
+def test_s5_a_gang_does_not_wait_for_a_job_that_is_not_in_its_way():
+    cluster = Cluster()
+    cluster.nodes(8, 8)
+    cluster.cohort("root", 16)
+    for name, gpus in {"large": 0, "small": 0, "owner": 1}.items():
+        cluster.queue(name, gpus)
+    for name, queue, gpus in [("b", "small", 4), ("brief", "small", 4), ("own", "owner", 1), ("notebook", "small", 1)]:
+        cluster.submit(name, queue, gpus)
+    cluster.finish("brief")
+    cluster.submit("gang", "large", 8)
+    cluster.wait(PATIENCE)
+    cluster.submit("y", "small", 4)
+    cluster.submit("z", "small", 4)
+    cluster.wait(86400)
+
+    cluster.finish("b")
+    cluster.stop(*cluster.evicting)
+
+    assert {"gang", "notebook"} < cluster.running
+
+
+def two_gangs(preemption, **settings):
+    """Each team has a node to its name, a job on it, and a gang that needs the whole of it."""
+    cluster = Cluster(**settings)
+    cluster.nodes(8, 8)
+    for team in "ab":
+        cluster.queue(team, 8, preemption=preemption)
+        cluster.submit(f"{team}-job", team, 5)
+    for team in "ab":
+        cluster.submit(f"{team}-gang", team, 8)
+    cluster.wait(PATIENCE)
+    return cluster
+
+
+@pytest.mark.parametrize("crowd", [0, 64])
+@pytest.mark.parametrize(
+    ("preemption", "hours", "reserved"), [(PEACEFUL, 0, True), (SHARING, 0, False), (SHARING, 12, True)]
+)
+def test_s5_a_gang_waits_at_most_half_a_day_for_its_tree_s_reservation(preemption, hours, reserved, crowd):
+    cluster = two_gangs(preemption, crowd=crowd)
+
+    cluster.wait(hours * 3600)
+
+    assert cluster.scheduler.why("a-gang").reserved
+    assert cluster.scheduler.why("b-gang").reserved == reserved
+
+
+@pytest.mark.parametrize("crowd", [0, 64])
+def test_a_reservation_passes_to_the_next_gang_of_the_tree(crowd):
+    cluster = two_gangs(SHARING, crowd=crowd)
+
+    cluster.finish("a-gang")
+
+    assert cluster.scheduler.why("b-gang").reserved
+
+
+def test_held_jobs_start_when_the_reservation_moves_to_another_node():
+    cluster = Cluster()
+    cluster.nodes(8, 8)
+    cluster.queue("team", 100, preemption=PEACEFUL)
+    cluster.submit("endless", "team", 5)
+    cluster.submit("brief", "team", 4)
+    cluster.submit("limited", "team", 4, max_execution_time=90_000)
+    cluster.submit("gang", "team", 8)
+    cluster.wait(PATIENCE)
+    cluster.finish("brief")
+    cluster.submit("urgent", "team", 4, priority=1, max_execution_time=90_000)
+    cluster.submit("held", "team", 1)
+    assert "held" not in cluster.running
+
+    cluster.wait(PATIENCE)
+
+    assert cluster.places("held") == cluster.places("endless")
 
 
 def test_a_gang_whose_node_went_to_an_urgent_job_looks_for_another():

@@ -8,9 +8,9 @@ from trainshed.scheduler.classic import ClassicPass
 from trainshed.scheduler.effects import Rule
 from trainshed.scheduler.nodes import Node, Nodes, Overlay
 from trainshed.scheduler.placement import Ask
-from trainshed.scheduler.preemptor import Pass, Preemptor
+from trainshed.scheduler.preemptor import Pass, Preemptor, reach
 from trainshed.scheduler.reservations import Reservation
-from trainshed.scheduler.specs import Cell
+from trainshed.scheduler.specs import Cell, Preempt
 from trainshed.scheduler.workloads import Workload
 
 
@@ -20,7 +20,9 @@ def worth_evicting(reservation: Reservation, nodes: Nodes, now: int) -> Collecti
     own = [victim for victim in evictable if victim.queue is queue]
     if all(queue.unused(cell) + _freed(own, cell) >= amount for cell, amount in reservation.usage.items()):
         return evictable
-    if queue.running and queue.running[0].spec.priority < reservation.workload.spec.priority:
+    policy, priority = queue.spec.preemption, reservation.workload.spec.priority
+    own_victims = queue.running and queue.running[0].spec.priority < reach(policy.within_queue, priority)
+    if own_victims or policy.while_borrowing is not Preempt.NEVER:
         return evictable
     asks = [structs.replace(ask, selection=nodes.selection(ask.selection.constraints)) for ask in reservation.asks]
     return evictable if not reservation.awaited or could_clear(evictable, asks, nodes.planned) else ()

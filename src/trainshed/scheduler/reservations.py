@@ -20,8 +20,9 @@ from trainshed.scheduler.quota import Usage
 from trainshed.scheduler.specs import WorkloadSpec
 from trainshed.scheduler.workloads import Workload
 
-NARROW, LONG_WAIT = 16, 12 * 3600
-"""See `is_too_wide`."""
+NARROW = 16
+"""Up to this many GPUs, a job is never too wide to be backfill."""
+LONG_WAIT = 12 * 3600
 TRIFLE, PER_SECOND_WAITED = 600, 0.07
 """The seconds of unsaved work that a gang may cost any one victim in order to start sooner than it was promised. That
 grows with its wait only for victims that do not save, because the others will soon be cheap again."""

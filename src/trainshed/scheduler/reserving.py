@@ -5,17 +5,18 @@ from math import inf
 
 from trainshed.scheduler.forecast import assignments
 from trainshed.scheduler.lines import Shape
+from trainshed.scheduler.nodes import add
 from trainshed.scheduler.placement import Ask, Vacancy
 from trainshed.scheduler.planning import Planner
 from trainshed.scheduler.queues import ClusterQueue
 from trainshed.scheduler.reasons import Wait
-from trainshed.scheduler.reservations import Reservation, taken
+from trainshed.scheduler.reservations import LONG_WAIT, Reservation, taken
+from trainshed.scheduler.specs import Preempt
 from trainshed.scheduler.state import State
 from trainshed.scheduler.workloads import Workload
 
 MOST = 16
-"""Every start is checked against every reservation, so only the best-ranked gangs have one. A tree has one at most:
-more only evict more backfill, and start large gangs no sooner."""
+"""Every start is checked against every reservation, so only the best-ranked gangs have one."""
 
 
 def consider(state: State, shape: Shape) -> None:
@@ -26,17 +27,18 @@ def consider(state: State, shape: Shape) -> None:
         return
     if not workload.is_overdue(state.now):
         return
-    rival = _rival(state, queue)
+    # Looking costs as much as there are running workloads, so the longer it waits, the less often.
+    again = state.now + max((state.now - workload.waiting_since) // 2, 1, state.settings.reserve_after or 0)
+    rival = _rival(state, workload, queue)
     mine = rival if rival and rival.workload is workload else None
     if rival and not mine and rival.is_ahead_of(workload, queue):
+        if rival.queue is not queue:
+            state.set_timer(workload, workload.due, again, workload.waiting_since + LONG_WAIT)
         return
-    # Looking costs as much as there are running workloads, so the longer it waits, the less often.
-    waited = state.now - workload.waiting_since
-    workload.reserve_at = state.now + max(waited // 2, 1, state.settings.reserve_after or 0)
-    state.set_timer(workload, workload.reserve_at)
+    workload.reserve_at = again
+    state.set_timer(workload, again)
     planner = Planner(state, workload, shape.demand)
-    claims = _claims(state, planner, mine.backfill if mine else ())
-    best = min(claims, key=lambda claim: (claim.starts_by, len(claim.awaited)), default=None)
+    best = min(_claims(state, planner, mine), key=lambda claim: (claim.starts_by, len(claim.awaited)), default=None)
     if best is None:
         state.cancel_reservation(workload)
     elif not mine or not _still_suits(planner, mine):
@@ -44,15 +46,24 @@ def consider(state: State, shape: Shape) -> None:
             state.cancel_reservation(rival.workload)
         state.reservations[queue] = best
     elif best.usage == mine.usage and (not mine.awaited or 0 < best.starts_by < mine.starts_by):
+        moved = best.nodes != mine.nodes or best.starts_by != mine.starts_by
         mine.asks, mine.nodes, mine.awaited = best.asks, best.nodes, best.awaited
+        if moved:
+            state.wake_held(mine)
 
 
-def _rival(state: State, queue: ClusterQueue) -> Reservation | None:
-    """The one that would have to go for this queue to have another."""
-    every = list(state.reservations.values())
-    near = [other for other in every if other.queue.tree is queue.tree]
-    full = near or (every if len(every) >= MOST else [])
-    return state.reservations.get(queue) or max(full, key=lambda other: other.workload.rank, default=None)
+def _rival(state: State, workload: Workload, queue: ClusterQueue) -> Reservation | None:
+    """The one that would have to go for this gang to have another.
+
+    Several in one tree evict more backfill, and start large gangs no sooner. So they take turns, but not for ever.
+    """
+    if own := state.reservations.get(queue):
+        return own
+    every, policy = list(state.reservations.values()), queue.spec.preemption
+    evicts = policy.reclaim is not Preempt.NEVER or policy.within_queue is not Preempt.NEVER
+    takes_turns = evicts and state.now < workload.waiting_since + LONG_WAIT
+    near = [other for other in every if takes_turns and other.queue.tree is queue.tree]
+    return max(near or (every if len(every) >= MOST else []), key=lambda other: other.workload.rank, default=None)
 
 
 def _still_suits(planner: Planner, reservation: Reservation) -> bool:
@@ -64,8 +75,7 @@ def _still_suits(planner: Planner, reservation: Reservation) -> bool:
     return False
 
 
-def _claims(state: State, planner: Planner, passers: Container[Workload]) -> Iterator[Reservation]:
-    """`passers` started in spite of its reservation, so it waits for none of them."""
+def _claims(state: State, planner: Planner, mine: Reservation | None) -> Iterator[Reservation]:
     workload, queue = planner.workload, planner.queue
     peers = [other for other in state.hierarchy.queues.values() if other.tree is queue.tree]
     overdue = workload.waiting_since + (state.settings.reserve_after or 0)
@@ -78,8 +88,19 @@ def _claims(state: State, planner: Planner, passers: Container[Workload]) -> Ite
         for other in running:
             if other.admission.at > overdue:
                 reservation.note_start(other)
+        passers = mine.backfill if mine else _passers(reservation, peers)
         if _find_room(state, reservation, planner.asks(assignment), running, passers):
             yield reservation
+
+
+def _passers(new: Reservation, peers: list[ClusterQueue]) -> set[Workload]:
+    """The backfill that started in the gang's own turn, which is any since the last gang ahead of it did.
+
+    This needs no memory, so a restart does not make the gang wait for those that it has let pass.
+    """
+    ahead = (other for peer in peers for other in peer.running if other.gpus > 1 and other.rank < new.workload.rank)
+    turn = max((other.admission.at for other in ahead), default=0)
+    return {other for other in new.backfill if other.admission.at > turn}
 
 
 def _find_room(
@@ -109,11 +130,33 @@ def _find_room(
         if seats is None:
             vacancy.vacate(other)
             seats = vacancy.seats()
-    fits = queue.fits(usage)
+    found = seats is not None and queue.fits(usage)
+    if seats is not None and found:
+        reservation.asks, reservation.nodes = asks, taken(asks, seats)
+        gone = _in_the_way(reservation, gone)
+        reservation.awaited = {other: ends(other) for other in gone if other not in passers}
     for other in gone:
         other.queue.charge(other.usage, 1)
-    if seats is None or not fits:
-        return False
-    reservation.asks, reservation.nodes = asks, taken(asks, seats)
-    reservation.awaited = {other: ends(other) for other in gone if other not in passers}
-    return True
+    return found
+
+
+def _in_the_way(reservation: Reservation, gone: list[Workload]) -> list[Workload]:
+    """Of workloads that are imagined gone, put back those that the reserved room can do without, the last first."""
+    spare = {node: dict(node.planned) for node in reservation.nodes}
+
+    def count(other: Workload, sign: int) -> None:
+        for node in filter(spare.__contains__, other.nodes):
+            add(spare[node], node.held_by(other), sign)
+
+    for other in gone:
+        count(other, 1)
+    needed = []
+    for other in reversed(gone):
+        other.queue.charge(other.usage, 1)
+        count(other, -1)
+        wanted = ((node, *item) for node in other.nodes for item in reservation.nodes.get(node, {}).items())
+        if not reservation.queue.fits(reservation.usage) or any(spare[n].get(r, 0) < v for n, r, v in wanted):
+            other.queue.charge(other.usage, -1)
+            count(other, 1)
+            needed.append(other)
+    return needed

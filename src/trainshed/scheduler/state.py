@@ -3,6 +3,7 @@
 from bisect import bisect_left, insort
 from collections import Counter
 from itertools import islice
+from operator import attrgetter
 from typing import TypeVar
 
 from msgspec import structs
@@ -98,12 +99,23 @@ class State:
         return next((each for each in self.reservations.values() if each.workload is workload), None)
 
     def cancel_reservation(self, workload: Workload) -> None:
-        """If it has one. Those that it held try again, and the next in its queue gets the chance of one."""
+        """If it has one. Those that it held try again, and the next in its queue and tree get the chance of one."""
         if self.reservations and (reservation := self.reservation_of(workload)):
             del self.reservations[reservation.queue]
-            for shape in [*reservation.held, *reservation.queue.line.shapes.values()]:
-                if shape.members and (shape in reservation.held or shape.members[0].is_overdue(self.now)):
+            self.wake_held(reservation)
+            overdue = [shape for shape in reservation.queue.tree.parked if shape.members[0].is_overdue(self.now)]
+            first = min(overdue, key=attrgetter("rank"), default=None)
+            for shape in overdue:
+                if shape is first or shape.queue is reservation.queue:
                     self.wakeups.wake(shape)
+            # If it still waits, it is due another: but not at once, or it could lose and gain one without end.
+            workload.reserve_at = workload.reserve_at and min(workload.reserve_at, self.now + 1)
+
+    def wake_held(self, reservation: Reservation) -> None:
+        held, reservation.held = reservation.held, {}
+        for shape in held:
+            if shape.members:
+                self.wakeups.wake(shape)
 
     def promise(self, workload: Workload, admission: Admission, *, entitled: bool) -> None:
         self._move(workload, Phase.PROMISED, admission)
