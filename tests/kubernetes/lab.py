@@ -93,15 +93,17 @@ def operator_pods(cluster, *arguments, replicas=1, configuration=None, proxy=Non
         spec["containers"][0]["volumeMounts"].append({"name": "configuration", "mountPath": "/configuration"})
         spec["containers"][0]["args"] += ["--config", "/configuration/file"]
 
-    def logs():
-        return cluster.kubectl("logs", *HOME, "-l", "app.kubernetes.io/name", "--tail=-1", check=False).stdout
+    def logs(*options, check=False):
+        return cluster.kubectl("logs", *HOME, "-l", "app.kubernetes.io/name", "--tail=-1", *options, check=check).stdout
 
     try:
         cluster.apply(*documents)
         eventually(lambda: "ready: leading" in logs(), logs)
         cluster.kubectl("rollout", "status", *HOME, "deployment/trainshed")
         yield
-        assert "Traceback" not in logs() and not refusals(logs(), cluster.outages), logs()
+        # Only a replica that was killed has a previous log.
+        said = logs("--previous", "--ignore-errors") + logs(check=True)
+        assert "Traceback" not in said and not refusals(said, cluster.outages), said
     finally:
         cluster.kubectl("delete", *HOME, "deployment/trainshed", "--cascade=foreground", "--ignore-not-found")
 

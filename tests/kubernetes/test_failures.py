@@ -46,6 +46,9 @@ def test_r3_the_leader_is_killed_in_mid_preemption_and_no_job_is_lost_or_doubled
     assert outcomes(lab.until("urgent", "Succeeded")) == [Outcome.SUCCEEDED]
     assert outcomes(lab.until("victim", "Succeeded")) == [Outcome.PREEMPTED, Outcome.SUCCEEDED]
     assert (len(lab.pods("urgent")), len(lab.pods("victim"))) == (2, 4)
+    stopped = [pod["status"]["containerStatuses"][0]["state"]["terminated"] for pod in lab.pods("victim", 0)]
+    made = min(pod["metadata"]["creationTimestamp"] for pod in lab.pods("urgent"))
+    assert [state["exitCode"] for state in stopped] == [0, 0] and max(state["finishedAt"] for state in stopped) <= made
     assert lab.cluster.get(*HOME, "lease", "trainshed")["spec"]["holderIdentity"] != leader
 
 

@@ -60,6 +60,10 @@ class Mpi(Policy):
             volume = {"name": "mpi-hostfile", "configMap": {"name": self.config_map, "defaultMode": 0o555}}
             spec = with_default_env(with_volume(spec, volume, _FOLDER, container), self._variables(roster), container)
         if not roster.is_local:
+            if member.role.name == LAUNCHER and self.launcher_works:
+                # It finds itself in the hostfile at once, before the cluster's DNS has heard of it.
+                itself = {"ip": "127.0.0.1", "hostnames": [roster.dns_name(member)]}
+                spec = spec | {"hostAliases": [*spec.get("hostAliases", ()), itself]}
             return with_volume(spec, self._key_volume(spec), self.ssh_path, container)
         spec = with_env(spec, {keys.RSH: "true"}, container)
         if member.role.name != LAUNCHER:

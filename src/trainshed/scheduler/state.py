@@ -108,8 +108,7 @@ class State:
             for shape in overdue:
                 if shape is first or shape.queue is reservation.queue:
                     self.wakeups.wake(shape)
-            # If it still waits, it is due another: but not at once, or it could lose and gain one without end.
-            workload.reserve_at = workload.reserve_at and min(workload.reserve_at, self.now + 1)
+            workload.reserve_at = workload.reserve_at and min(workload.reserve_at, self.now)  # It is due another.
 
     def wake_held(self, reservation: Reservation) -> None:
         held, reservation.held = reservation.held, {}
