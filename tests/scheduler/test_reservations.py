@@ -208,9 +208,9 @@ def two_gangs(preemption, **settings):
 
 @pytest.mark.parametrize("crowd", [0, 64])
 @pytest.mark.parametrize(
-    ("preemption", "hours", "reserved"), [(PEACEFUL, 0, True), (SHARING, 0, False), (SHARING, 12, True)]
+    ("preemption", "hours", "reserved"), [(PEACEFUL, 0, True), (SHARING, 0, False), (SHARING, 48, True)]
 )
-def test_s5_a_gang_waits_at_most_half_a_day_for_its_tree_s_reservation(preemption, hours, reserved, crowd):
+def test_s5_a_gang_waits_at_most_two_days_for_its_tree_s_reservation(preemption, hours, reserved, crowd):
     cluster = two_gangs(preemption, crowd=crowd)
 
     cluster.wait(hours * 3600)

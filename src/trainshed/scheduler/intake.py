@@ -192,6 +192,7 @@ def _on_workload(state: State, event: events.WorkloadUpserted) -> None:
         if workload.phase is Phase.PROMISED:
             state.release(workload)
         state.adopt(workload, admission)
+        state.adopted_at = state.now
         if admission.attempt is not None:
             workload.attempts = admission.attempt + 1
         if any(assigned.topology and not assigned.places for assigned in admission.pod_sets):

@@ -10,13 +10,14 @@ from trainshed.scheduler.placement import Ask, Vacancy
 from trainshed.scheduler.planning import Planner
 from trainshed.scheduler.queues import ClusterQueue
 from trainshed.scheduler.reasons import Wait
-from trainshed.scheduler.reservations import LONG_WAIT, Reservation, taken
+from trainshed.scheduler.reservations import Reservation, taken
 from trainshed.scheduler.specs import Preempt
 from trainshed.scheduler.state import State
 from trainshed.scheduler.workloads import Workload
 
 MOST = 16
 """Every start is checked against every reservation, so only the best-ranked gangs have one."""
+TAKES_TURNS_FOR = 2 * 86400
 
 
 def consider(state: State, shape: Shape) -> None:
@@ -33,7 +34,7 @@ def consider(state: State, shape: Shape) -> None:
     mine = rival if rival and rival.workload is workload else None
     if rival and not mine and rival.is_ahead_of(workload, queue):
         if rival.queue is not queue:
-            state.set_timer(workload, workload.due, again, workload.waiting_since + LONG_WAIT)
+            state.set_timer(workload, workload.due, again, workload.waiting_since + TAKES_TURNS_FOR)
         return
     workload.reserve_at = again
     state.set_timer(workload, again)
@@ -61,7 +62,7 @@ def _rival(state: State, workload: Workload, queue: ClusterQueue) -> Reservation
         return own
     every, policy = list(state.reservations.values()), queue.spec.preemption
     evicts = policy.reclaim is not Preempt.NEVER or policy.within_queue is not Preempt.NEVER
-    takes_turns = evicts and state.now < workload.waiting_since + LONG_WAIT
+    takes_turns = evicts and state.now < workload.waiting_since + TAKES_TURNS_FOR
     near = [other for other in every if takes_turns and other.queue.tree is queue.tree]
     return max(near or (every if len(every) >= MOST else []), key=lambda other: other.workload.rank, default=None)
 
@@ -88,19 +89,16 @@ def _claims(state: State, planner: Planner, mine: Reservation | None) -> Iterato
         for other in running:
             if other.admission.at > overdue:
                 reservation.note_start(other)
-        passers = mine.backfill if mine else _passers(reservation, peers)
+        passers = mine.backfill if mine else _passed_before_restart(state, reservation, peers)
         if _find_room(state, reservation, planner.asks(assignment), running, passers):
             yield reservation
 
 
-def _passers(new: Reservation, peers: list[ClusterQueue]) -> set[Workload]:
-    """The backfill that started in the gang's own turn, which is any since the last gang ahead of it did.
-
-    This needs no memory, so a restart does not make the gang wait for those that it has let pass.
-    """
+def _passed_before_restart(state: State, new: Reservation, peers: list[ClusterQueue]) -> set[Workload]:
+    """Reservations are not stored. The gang is taken to have had one since the last gang ahead of it started."""
     ahead = (other for peer in peers for other in peer.running if other.gpus > 1 and other.rank < new.workload.rank)
     turn = max((other.admission.at for other in ahead), default=0)
-    return {other for other in new.backfill if other.admission.at > turn}
+    return {other for other in new.backfill if turn < other.admission.at <= state.adopted_at}
 
 
 def _find_room(
