@@ -72,6 +72,7 @@ class Demand:
         self.queue = queue
         self.catalog = catalog
         self.slots: list[Slot] = []
+        self._constraints: dict[tuple[int | str, ...], Constraints | None] = {}
         self.uncovered: UncoveredResource | None = None
         groups = queue.spec.groups
         covered = {resource for group in groups for resource in group.resources}
@@ -140,6 +141,12 @@ class Demand:
 
     def constraints(self, index: int, flavors: Sequence[FlavorSpec]) -> Constraints | None:
         """Which nodes a pod set may use in these flavors. None if it needs no nodes of us."""
+        key = index, *[flavor.name for flavor in flavors]
+        if key not in self._constraints:
+            self._constraints[key] = self._constrain(index, flavors)
+        return self._constraints[key]
+
+    def _constrain(self, index: int, flavors: Sequence[FlavorSpec]) -> Constraints | None:
         levels = next(filter(None, map(self.catalog.levels, flavors)), ())
         if not self.counts[index] or not (self.placed or levels):
             return None

@@ -78,6 +78,8 @@ class Line:
         self.changes = 0
         """Rises whenever a workload joins or leaves the line, or the queue's holders."""
         self.shapes: dict[Hashable, Shape] = {}
+        self.demands: dict[bytes, Demand] = {}
+        """Recent ones, by their pod sets. In a short line, a shape is gone before the next of its kind comes."""
         self.strict = False
         self.decay: UsageDecay | None = None
         """Set if past usage orders the line."""

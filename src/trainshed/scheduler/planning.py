@@ -56,6 +56,12 @@ class Refusal(Struct):
         return self.least or self
 
 
+def _may_preempt_to_borrow(state: State, queue: ClusterQueue) -> bool:
+    """Whether a workload that goes beyond its queue's quota could have victims in other queues."""
+    borrows_by_force = state.settings.fair_sharing or queue.spec.preemption.while_borrowing is not Preempt.NEVER
+    return queue.parent is not None and (borrows_by_force or queue.tree.root.height > 1)
+
+
 def still_lacks_quota(state: State, shape: Shape) -> bool:
     """A short cut to the most common refusal, in the plainest queues: it would borrow, and its victims are too few."""
     queue, demand = shape.queue, shape.demand
@@ -66,8 +72,8 @@ def still_lacks_quota(state: State, shape: Shape) -> bool:
         or demand.partial
         or queue.line.strict
         or (own and own.workload.shape is shape)
-        or (queue.parent and (policy.reclaim is not Preempt.ANY or policy.while_borrowing is not Preempt.NEVER))
-        or (queue.parent and (state.settings.fair_sharing or queue.tree.root.height > 1))
+        or (queue.parent and policy.reclaim is not Preempt.ANY)
+        or _may_preempt_to_borrow(state, queue)
     ):
         return False
     own_reach = reach(policy.within_queue, shape.members[0].spec.priority)
@@ -178,6 +184,8 @@ class Planner:
         if victims is None:
             self.lacks.add(Wait.QUOTA)
             return Refusal(assignment, Wait.QUOTA)
+        if unplaced and not (self.state.nodes.planned or self._may_have_victims(assignment.usage)):
+            return Refusal(assignment, Wait.NODES, unplaced)
         seats: Seats = {}
         if asks := asks or self.asks(assignment):
             placed = self.search.for_nodes(preemptor, victims, asks, self.state.nodes.planned, self.may_preempt)
@@ -193,6 +201,16 @@ class Planner:
         wait = Wait.NODES if unplaced else Wait.QUOTA
         self.lacks.add(wait)
         return Refusal(assignment, wait, unplaced)
+
+    def _may_have_victims(self, usage: Usage) -> bool:
+        queue = self.queue
+        own_reach = reach(queue.spec.preemption.within_queue, self.spec.priority)
+        return (
+            bool(self._backfill)
+            or queue.within(usage)
+            or _may_preempt_to_borrow(self.state, queue)
+            or any(other.spec.priority < own_reach for other in (*queue.running[:1], *queue.promised))
+        )
 
     def _around_reservations(self, plan: Plan) -> Plan | Refusal:
         """The plan, on other nodes if those are reserved; or a refusal, if it might delay a gang ahead of it."""

@@ -27,6 +27,8 @@ from trainshed.scheduler.workloads import Phase, Workload
 Bar = Inactive | LocalQueueMissing | QueueInactive | NamespaceNotSelected | PoolNotListed | NotBefore
 """What keeps a workload out of line."""
 
+_DEMANDS_KEPT = 32
+
 
 def catch_up(state: State) -> None:
     if state.hierarchy.edited_queues or state.hierarchy.edited_cohorts:
@@ -157,7 +159,12 @@ def _join(state: State, workload: Workload, queue: ClusterQueue) -> None:
         line.likeness(spec),
         workload.time_left(),
     )
-    shape = line.shapes.get(key) or Shape(key, queue, Demand(spec, counts, queue, state.catalog))
+    if not (shape := line.shapes.get(key)):
+        if len(line.demands) >= _DEMANDS_KEPT:
+            line.demands.clear()
+        if pods not in line.demands:
+            line.demands[pods] = Demand(spec, counts, queue, state.catalog)
+        shape = Shape(key, queue, line.demands[pods])
     if line.strict and (head := line.first()):
         state.unreported[head.members[0]] = None
     line.add(shape, workload)
