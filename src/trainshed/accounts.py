@@ -42,7 +42,7 @@ def find(name: str) -> Account | None:
 def _find(name: str, period: float) -> Account | None:
     try:
         entry = pwd.getpwnam(name)
-    except (KeyError, ValueError):
+    except KeyError, ValueError:
         return None
     groups = {gid: str(gid) for gid in os.getgrouplist(name, entry.pw_gid)}
     for gid in groups:

@@ -69,7 +69,7 @@ def values(data: bytes, source: str) -> list[tuple[int, Any]]:
         # JSON is YAML too, but for the way in which it escapes rare characters.
         value = json.loads(data, object_pairs_hook=_distinct, parse_constant=str, parse_float=_decimal)
         return [] if value is None else [(1, _storable(value))]
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         pass  # The YAML reader finds the same fault, and knows its line.
     try:
         return list(_Builder(yaml.parse(data, yaml.CSafeLoader)).documents())

@@ -19,10 +19,10 @@ class Shape:
     rule: str = ""
     checks: tuple[Callable[[Any], Iterable[Cause]], ...] = ()
     nullable: bool = False
-    item: "Shape | None" = None
+    item: Shape | None = None
     """Of a list's entries, or a map's values."""
     model: type[Model] | None = None
-    fields: dict[str, "Shape"] = field(default_factory=dict)
+    fields: dict[str, Shape] = field(default_factory=dict)
     attributes: dict[str, str] = field(default_factory=dict)
     """Each field's name in Python."""
     required: list[str] = field(default_factory=list)

@@ -5,7 +5,7 @@ every fault rather than the first and to put each in words.
 """
 
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import msgspec
 from msgspec import inspect
@@ -16,12 +16,11 @@ from trainshed.api.model import Advice, Model
 from trainshed.api.objects import Json
 from trainshed.api.shapes import Shape, shape_of
 
-M = TypeVar("M", bound=Model)
 DEEPEST = 64
 
 
 @dataclass
-class Findings(Generic[M]):
+class Findings[M: Model]:
     value: M | None = None
     """None if some part has the wrong type."""
     document: Json = field(default_factory=dict)
@@ -31,7 +30,7 @@ class Findings(Generic[M]):
     unknown: list[Cause] = field(default_factory=list)
 
 
-def validate(model: type[M], doc: Json) -> Findings[M]:
+def validate[M: Model](model: type[M], doc: Json) -> Findings[M]:
     found: Findings[M] = Findings()
     shape = shape_of(model)
     try:

@@ -7,17 +7,17 @@ import sys
 import time
 from collections.abc import Iterator
 from http.client import HTTPConnection, HTTPException, HTTPResponse
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 from urllib.parse import quote, urlencode
+lazy import subprocess
 
 import click
 
 from trainshed import home
 from trainshed.cli import options
 from trainshed.files import socket_address
-
-if TYPE_CHECKING:
-    from subprocess import Popen
+lazy from trainshed.api import submission
+lazy from trainshed.cli.kubernetes.client import KubernetesClient
 
 Json = dict[str, Any]
 
@@ -91,8 +91,6 @@ def connect(namespace: str | None = None) -> Client:
     if not kubeconfig and not chosen:
         return EmbeddedClient(namespace)
 
-    from trainshed.cli.kubernetes.client import KubernetesClient
-
     client = KubernetesClient(kubeconfig, chosen, namespace)
     ctx.call_on_close(client.close)
     return client
@@ -106,7 +104,7 @@ class EmbeddedClient:
         self.namespace = "default" if namespace is None else namespace
         self.flags = "" if self.namespace == "default" else f" -n {namespace}"
         self._has_connected = False
-        self._server: Popen[bytes] | None = None
+        self._server: subprocess.Popen[bytes] | None = None
 
     def jobs(self, *, everywhere: bool, active: bool = False) -> Any:
         return self.get("/jobs", namespace=None if everywhere else self.namespace, active="true" if active else None)
@@ -141,7 +139,6 @@ class EmbeddedClient:
         )
 
     def apply(self, documents: list[Json], *, dry_run: bool, create_only: bool, in_folder: bool) -> Any:
-        from trainshed.api import submission
 
         batch = {"documents": documents, "namespace": self.namespace, "dry_run": dry_run, "create_only": create_only}
         return self.post("/apply", batch | {"submission": submission.capture(in_folder=in_folder)})
@@ -230,7 +227,6 @@ class EmbeddedClient:
         return connection
 
     def _start_server(self) -> None:
-        import subprocess
 
         # One that gets as far as serving and then finds no room would be started again for ever.
         self._check_room()

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import TypeVar
 
 import click
 
@@ -12,8 +11,6 @@ from trainshed.cli.render import print_manifests
 from trainshed.importers import determined as determined_importer
 from trainshed.importers import yunikorn as yunikorn_importer
 from trainshed.importers.report import Imported, Refused
-
-_Result = TypeVar("_Result")
 
 _ONE_MACHINE = click.IntRange(1, 1024)
 
@@ -86,7 +83,7 @@ def yunikorn(file: str, gpus: int | None, namespaces: tuple[str, ...], output: s
     _show(_converted(file, partial(yunikorn_importer.convert, gpus=gpus, namespaces=namespaces)), output)
 
 
-def _converted(file: str, convert: Callable[[bytes, str], _Result]) -> _Result:
+def _converted[Result](file: str, convert: Callable[[bytes, str], Result]) -> Result:
     with click.open_file(file, "rb") as stream:
         data = stream.read()
     try:

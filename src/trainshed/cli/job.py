@@ -10,6 +10,7 @@ from trainshed.cli.attach import FINAL_STATES, attach, conclude, exit_code, repl
 from trainshed.cli.client import EmbeddedClient, Json, Refusal, connect
 from trainshed.cli.output import Output
 from trainshed.cli.printing import as_json, counted, note, plain, warn
+lazy from trainshed.cli.run import in_terms_of_options
 
 
 def _job_names(ctx: click.Context, param: click.Parameter, typed: str) -> list[str]:
@@ -154,7 +155,6 @@ def release(jobs: tuple[str, ...], namespace: str | None) -> None:
 @options.cluster
 def move(job: str, namespace: str | None, **to: str | None) -> None:
     """Change the pool, queue or priority of a job that waits or is held. It keeps its age."""
-    from trainshed.cli.run import in_terms_of_options
 
     if not (changes := [f"{what} {value}" for what, value in to.items() if value is not None]):
         raise click.UsageError("say where to: give --pool, --queue or --priority")

@@ -5,6 +5,8 @@ import sys
 import time
 from datetime import datetime
 from pathlib import Path
+lazy import html
+lazy import tempfile
 
 import click
 from click.shell_completion import get_completion_class
@@ -14,6 +16,7 @@ from trainshed.api import duration
 from trainshed.cli import options
 from trainshed.cli.client import connect
 from trainshed.cli.printing import as_csv, as_json, note, table
+lazy from trainshed.cluster import database
 
 _USAGE_FIELDS = ("queue", "user", "gpu_hours")
 
@@ -38,8 +41,6 @@ def dashboard(url: bool) -> None:
 
 def _open(link: str) -> None:
     """Through a private file, because every user can read a browser's arguments."""
-    import html
-    import tempfile
 
     with tempfile.NamedTemporaryFile("w", prefix="trainshed-sign-in-", suffix=".html", dir=Path.home()) as page:
         page.write(f'<meta http-equiv="refresh" content="0;url={html.escape(link)}">')
@@ -87,7 +88,6 @@ def backup(file: Path) -> None:
 
     It holds every job, queue and token. It does not hold logs or checkpoints.
     """
-    from trainshed.cluster import database
 
     try:
         database.back_up(Path(home.locate(), "store.db"), file)

@@ -2,11 +2,17 @@
 
 from pathlib import Path
 from urllib.parse import urlsplit
+lazy import asyncio
 
 import click
 
 from trainshed.cli.client import Json
 from trainshed.cli.serve import read_configuration
+lazy from trainshed import logs
+lazy from trainshed.api import configuration
+lazy from trainshed.api.errors import ApiError
+lazy from trainshed.cluster.kubernetes import credentials
+lazy from trainshed.operator import process
 
 
 @click.command()
@@ -43,14 +49,6 @@ def operator(
     checkpoints = _checkpoints(checkpoint_claim, checkpoint_host_path)
     report_url = report_url and _origin(report_url)
     document = read_configuration(config) if config else None
-
-    import asyncio
-
-    from trainshed import logs
-    from trainshed.api import configuration
-    from trainshed.api.errors import ApiError
-    from trainshed.cluster.kubernetes import credentials
-    from trainshed.operator import process
 
     logs.to_standard_error()
     settings = configuration.load(document)[0] if document else configuration.Configuration()

@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 
-_Command = TypeVar("_Command", bound=Callable[..., Any])
+lazy from trainshed.api import duration
 
 CLUSTER = "trainshed.cluster"
 """The key in `Context.meta` of the options that choose a cluster."""
@@ -20,7 +20,7 @@ def _remember(ctx: click.Context, param: click.Parameter, value: str | None) -> 
         ctx.meta.setdefault(CLUSTER, {})[param.name] = value
 
 
-def cluster(command: _Command) -> _Command:
+def cluster[Command: Callable[..., Any]](command: Command) -> Command:
     for flag, metavar, text in (
         ("--context", "NAME", "Use the Kubernetes cluster of this kubeconfig context."),
         ("--kubeconfig", "FILE", "Use a Kubernetes cluster. TRAINSHED_KUBECONFIG does the same."),
@@ -31,7 +31,6 @@ def cluster(command: _Command) -> _Command:
 
 def seconds(ctx: click.Context, param: click.Parameter, text: str | None) -> int | None:
     """The callback of an option that takes a duration."""
-    from trainshed.api import duration
 
     try:
         return None if text is None else math.ceil(duration.parse(text))

@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Iterable, Sequence
 from typing import TextIO
+lazy import csv
 
 import click
 
@@ -16,7 +17,6 @@ def as_json(value: object) -> None:
 
 
 def as_csv(headings: Sequence[str], rows: Iterable[Sequence[object]], file: TextIO) -> None:
-    import csv
 
     writer = csv.writer(file, lineterminator="\n")
     writer.writerow(headings)

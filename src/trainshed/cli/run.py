@@ -14,6 +14,7 @@ from trainshed.cli.attach import attach, conclude
 from trainshed.cli.client import RETRY_INTERVAL, Client, Disconnected, EmbeddedClient, Json, Refusal, connect
 from trainshed.cli.output import Output
 from trainshed.cli.printing import as_json, counted, note, plain, warn
+lazy from trainshed.cli.terminal import interact
 
 _OPTION_OF_FIELD = {
     "metadata.name": "--name",
@@ -112,8 +113,6 @@ def run(dry_run: bool, detach: bool, interactive: bool, namespace: str | None, o
     elif detach:
         as_json(result) if output == "json" else click.echo(result["name"])
     elif interactive and isinstance(client, EmbeddedClient):
-        from trainshed.cli.terminal import interact
-
         interact(client, f"trainjob/{result['name']}")
     else:
         note(f"Submitted {result['name']}.")

@@ -9,13 +9,23 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NoReturn
+lazy import asyncio
+lazy from pathlib import Path
 
 import click
+lazy import yaml
 
 from trainshed import home
 from trainshed.cli import options
 from trainshed.cli.client import ALREADY_SERVING, NO_ROOM, EmbeddedClient, Json
 from trainshed.cli.printing import as_json, warn
+lazy from trainshed import logs
+lazy from trainshed.api import configuration
+lazy from trainshed.api.errors import ApiError, StorageFailed
+lazy from trainshed.cli.manifests import located, read
+lazy from trainshed.cluster.database import UnusableStore
+lazy from trainshed.server import embedded
+lazy from trainshed.server.settings import RETENTION, Settings
 
 MOST_DECLARED_GPUS = 4096
 
@@ -73,15 +83,6 @@ def serve(
             click.echo(f"Error: {error}", err=True)
         sys.exit(ALREADY_SERVING)
 
-    import asyncio
-    from pathlib import Path
-
-    from trainshed import logs
-    from trainshed.api.errors import StorageFailed
-    from trainshed.cluster.database import UnusableStore
-    from trainshed.server import embedded
-    from trainshed.server.settings import RETENTION, Settings
-
     logs.to_standard_error()
     settings = Settings.load(Path(folder))
     if not as_before:
@@ -119,9 +120,6 @@ def _prepared_folder(system: bool) -> str:
 
 
 def read_configuration(path: str) -> Json:
-    from trainshed.api import configuration
-    from trainshed.api.errors import ApiError
-    from trainshed.cli.manifests import located, read
 
     manifest, *others = read((path,))
     if others:
@@ -163,8 +161,6 @@ def kubeconfig(revoke: bool, user: str | None, output: str) -> None:
         return
     if user:
         raise click.UsageError("--user goes with --revoke; each user prints their own kubeconfig")
-
-    import yaml
 
     config = EmbeddedClient().post("/kubeconfig", {"path": base64.b64encode(os.environb.get(b"PATH", b"")).decode()})
     as_json(config) if output == "json" else click.echo(yaml.safe_dump(config, sort_keys=False), nl=False)

@@ -129,5 +129,5 @@ def _relay(terminal: int, supervisor: socket.socket) -> None:
 def _while_connected() -> Iterator[None]:
     try:
         yield
-    except (OSError, EOFError):
+    except OSError, EOFError:
         raise KeyboardInterrupt from None

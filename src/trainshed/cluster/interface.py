@@ -20,7 +20,7 @@ class Key(NamedTuple):
     name: str
 
     @classmethod
-    def of(cls, kind: Kind, obj: Json) -> "Key":
+    def of(cls, kind: Kind, obj: Json) -> Key:
         return cls(kind, namespace_of(obj), name_of(obj))
 
 

@@ -86,7 +86,7 @@ class AdmissionController:
         outlook, speaker = self._scheduler.preview(spec), self._ledger.speaker(spec)
         return explanation.waiting(outlook, speaker, self._priority_values(), preview=True)
 
-    def afresh(self) -> "AdmissionController":
+    def afresh(self) -> AdmissionController:
         """Another, never to be run, that has read the whole cluster as it is now: uncommitted changes included."""
         other = AdmissionController(self._cluster, self._configuration, Recorder(self._cluster), self._clock)
         other._ledger.catch_up()

@@ -4,11 +4,8 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable, Hashable
-from typing import Generic, TypeVar
 
 from trainshed.api.errors import Conflict, Unavailable
-
-K = TypeVar("K", bound=Hashable)
 
 log = logging.getLogger(__name__)
 
@@ -18,7 +15,7 @@ TURN = 0.01
 """Seconds that a worker may keep the event loop. Writes to the embedded store never yield it."""
 
 
-class WorkQueue(Generic[K]):
+class WorkQueue[K: Hashable]:
     """A key that is added many times is reconciled once. One that fails is tried again, and holds up no other."""
 
     def __init__(self, reconcile: Callable[[K], Awaitable[None]]) -> None:

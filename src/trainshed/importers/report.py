@@ -1,15 +1,13 @@
 """What an import has to say: faults, which stop it, and notes on what it leaves behind."""
 
 import re
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from trainshed.api import documents
 from trainshed.api.errors import Cause, Invalid
 from trainshed.api.model import Model
 from trainshed.api.objects import Json
 from trainshed.api.validation import validate
-
-M = TypeVar("M", bound=Model)
 
 # Text that stands where a block belongs may be a password.
 _STRAY_TEXT = re.compile(r'(?<=, not )"(?:[^"\\]|\\.)*["…](?=; (?:put the entries|write "key))')
@@ -32,7 +30,7 @@ class Report:
         self.spellings: dict[str, str] = {}
         """For a field that is checked under a newer name, the name that the file uses."""
 
-    def aside(self) -> "Report":
+    def aside(self) -> Report:
         """Another report on the same file."""
         other = Report(self.source)
         other.spellings = self.spellings
@@ -44,7 +42,7 @@ class Report:
     def note(self, field: str, message: str) -> None:
         self._notes.append(Cause(field, message))
 
-    def read(self, model: type[M], block: Json, prefix: str = "", *, strict: bool = True) -> M | None:
+    def read[M: Model](self, model: type[M], block: Json, prefix: str = "", *, strict: bool = True) -> M | None:
         """The block as a model, or None if part of it has the wrong type. Unless `strict`, unknown keys get a note."""
         found = validate(model, block)
         on_unknown = self.refuse if strict else self.note

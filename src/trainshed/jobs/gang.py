@@ -1,18 +1,14 @@
 """The one description that every kind of job becomes."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 from trainshed.api.objects import Json
 from trainshed.api.pods import DEFAULT_GRACE
-
-if TYPE_CHECKING:
-    from trainshed.api.record import Record
-    from trainshed.jobs.exits import Exit, Ruling
-    from trainshed.jobs.roster import Member, Roster
+lazy from trainshed.api.record import Record
+lazy from trainshed.jobs.exits import Exit, Ruling
+lazy from trainshed.jobs.roster import Member, Roster
 
 DEFAULT_RETRIES = 6
 

@@ -314,7 +314,7 @@ def _connect(folder: Path) -> socket.socket | None:
     try:
         with socket_address(folder) as address:
             connection.connect(address)
-    except (FileNotFoundError, ConnectionRefusedError):
+    except FileNotFoundError, ConnectionRefusedError:
         connection.close()
         return None
     return connection

@@ -55,7 +55,7 @@ class Cgroups(NamedTuple):
     unified: bool = False
 
     @classmethod
-    def find(cls, proc: Path = Path("/proc/self")) -> "Cgroups":
+    def find(cls, proc: Path = Path("/proc/self")) -> Cgroups:
         own = {name: folder for name, folder in _own_folders(proc).items() if os.access(folder, os.W_OK)}
         if older := {own[name] for name in CONTROLLERS if name in own}:
             return cls({folder: tuple(n for n in CONTROLLERS if own.get(n) == folder) for folder in sorted(older)})

@@ -28,7 +28,7 @@ def knock(door: str | Path) -> socket.socket | None:
     try:
         with socket_address(door) as address:
             connection.connect(address)
-    except (FileNotFoundError, ConnectionRefusedError, PermissionError):
+    except FileNotFoundError, ConnectionRefusedError, PermissionError:
         connection.close()
         return None
     return connection

@@ -68,7 +68,7 @@ def _ask(program: str, environment: dict[str, str]) -> dict[str, Any] | None:
         return dict(json.loads(answer.stdout.rstrip().rpartition(b"\n")[2]))
     except subprocess.TimeoutExpired as error:
         raise CannotStart(f"{program}, the first Python on the job's PATH, took over {_PATIENCE}s to start") from error
-    except (OSError, ValueError, subprocess.CalledProcessError):
+    except OSError, ValueError, subprocess.CalledProcessError:
         return None
 
 

@@ -27,7 +27,7 @@ class Machine:
     cgroups: Cgroups
 
     @classmethod
-    def measure(cls, home: Path, *, declared_gpus: int | None, declared_cpus: int | None) -> "Machine":
+    def measure(cls, home: Path, *, declared_gpus: int | None, declared_cpus: int | None) -> Machine:
         cpus = declared_cpus or len(os.sched_getaffinity(0))
         memory, disk = psutil.virtual_memory().total, shutil.disk_usage(home).total
         return cls(cpus, memory, disk, gpus.devices(declared_gpus), Cgroups.find())

@@ -192,7 +192,7 @@ class Report:
         replace_file(folder / "report.json", json.dumps(self, default=vars).encode(), sync=False)
 
     @classmethod
-    def load(cls, folder: Path) -> "Report | None":
+    def load(cls, folder: Path) -> Report | None:
         """None if no supervisor ever got as far as starting something."""
         try:
             fields = json.loads((folder / "report.json").read_bytes())

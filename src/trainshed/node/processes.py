@@ -25,7 +25,7 @@ class Process(NamedTuple):
     identity: str
 
     @classmethod
-    def of(cls, pid: int) -> "Process | None":
+    def of(cls, pid: int) -> Process | None:
         """None if it has ended."""
         try:
             head, _, tail = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")
@@ -38,7 +38,7 @@ class Process(NamedTuple):
         return cls(pid, int(fields[1]), os.fsdecode(head.partition(b"(")[2]), f"{BOOT_ID}/{pid}/{int(fields[19])}")
 
     @classmethod
-    def identified(cls, identity: str) -> "Process | None":
+    def identified(cls, identity: str) -> Process | None:
         process = cls.of(int(identity.split("/")[1]))
         return process if process and process.identity == identity else None
 

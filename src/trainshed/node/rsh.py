@@ -33,7 +33,7 @@ def main() -> NoReturn:
     try:
         # Manifests pass options that were meant for ssh.
         destination, *command = getopt.getopt(words, _SSH_OPTIONS)[1]
-    except (getopt.GetoptError, ValueError):
+    except getopt.GetoptError, ValueError:
         command = []
     if not command:
         _fail("usage: trainshed-rsh HOST COMMAND...")

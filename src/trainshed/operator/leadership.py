@@ -82,7 +82,7 @@ class Leadership:
                     return
                 if leader != holder:
                     on_standby(leader := holder)
-            except (AlreadyExists, Conflict):
+            except AlreadyExists, Conflict:
                 pass  # Another replica was quicker.
             except Unavailable as error:
                 log.warning("could not read the Lease: %s", error)

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
-from typing import TypeVar
 
 from trainshed.api import keys, quantity
 from trainshed.api.models.provisioner import Provisioner
@@ -23,8 +22,6 @@ from trainshed.providers.interface import (
     Provider,
     ProviderError,
 )
-
-T = TypeVar("T")
 
 LONGEST_ERROR = 400
 _VARIABLE = re.compile(rf"\$(?:\{{({LABELS_VARIABLE}|{MACHINE_VARIABLE})\}}|({LABELS_VARIABLE}|{MACHINE_VARIABLE})\b)")
@@ -64,7 +61,7 @@ class Supplier:
     async def end(self, instance: Instance) -> None:
         await self._call(lambda: self._provider.end(instance))
 
-    async def _call(self, call: Callable[[], T], *secrets: str) -> T:
+    async def _call[T](self, call: Callable[[], T], *secrets: str) -> T:
         try:
             return await asyncio.get_running_loop().run_in_executor(_THREADS, call)
         except Exception as error:  # Each SDK has a dozen families of errors, and any of them may quote the request.

@@ -1,7 +1,5 @@
 """The scheduling cycle: one head from each queue, all planned against the same state and then visited in order."""
 
-from __future__ import annotations
-
 import heapq
 from collections.abc import Iterator
 

@@ -1,11 +1,8 @@
 """When waiting workloads should start: a copy of the scheduler, run forward through the ends that are known."""
 
-from __future__ import annotations
-
 import heapq
 from collections.abc import Iterator
 from operator import attrgetter
-from typing import TYPE_CHECKING
 
 from msgspec import structs
 
@@ -13,9 +10,7 @@ from trainshed.scheduler import effects, events
 from trainshed.scheduler.events import Event
 from trainshed.scheduler.state import State
 from trainshed.scheduler.workloads import Phase, Workload
-
-if TYPE_CHECKING:
-    from trainshed.scheduler.core import Scheduler
+lazy from trainshed.scheduler.core import Scheduler
 
 Estimates = dict[str, int | None]
 """By uid. None if it waits for jobs whose ends are unknown. One that is left out was too costly to work out."""

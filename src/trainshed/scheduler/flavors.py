@@ -72,7 +72,7 @@ class Demand:
         self.queue = queue
         self.catalog = catalog
         self.slots: list[Slot] = []
-        self._constraints: dict[tuple[int | str, ...], Constraints | None] = {}
+        self._constraints: dict[tuple[int, tuple[str, ...]], Constraints | None] = {}
         self.uncovered: UncoveredResource | None = None
         groups = queue.spec.groups
         covered = {resource for group in groups for resource in group.resources}
@@ -141,7 +141,7 @@ class Demand:
 
     def constraints(self, index: int, flavors: Sequence[FlavorSpec]) -> Constraints | None:
         """Which nodes a pod set may use in these flavors. None if it needs no nodes of us."""
-        key = index, *[flavor.name for flavor in flavors]
+        key = index, tuple([flavor.name for flavor in flavors])
         if key not in self._constraints:
             self._constraints[key] = self._constrain(index, flavors)
         return self._constraints[key]

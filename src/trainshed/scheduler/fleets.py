@@ -36,7 +36,7 @@ class Machine(Struct, frozen=True):
     occupied: bool = False
     """Pods that this scheduler did not place run there, besides those that every node has."""
 
-    def moved(self, stage: Stage, now: int) -> "Machine":
+    def moved(self, stage: Stage, now: int) -> Machine:
         return self if stage is self.stage else structs.replace(self, stage=stage, since=now)
 
 
@@ -86,7 +86,7 @@ class Fleet(Struct, frozen=True):
     def paused(self, now: int) -> bool:
         return self.failure is not None and now < self.retry_at
 
-    def failed(self, error: str, now: int) -> "Fleet":
+    def failed(self, error: str, now: int) -> Fleet:
         """What goes wrong during a pause belongs to the failure that began it."""
         if self.paused(now):
             return self

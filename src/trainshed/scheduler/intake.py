@@ -1,7 +1,5 @@
 """Applying events to the state."""
 
-from typing import TypeVar
-
 from msgspec import structs
 
 from trainshed.scheduler import events
@@ -11,8 +9,6 @@ from trainshed.scheduler.nodes import Node
 from trainshed.scheduler.specs import ClusterQueueSpec, Labels, LocalQueueSpec, NodeSpec, WorkloadSpec
 from trainshed.scheduler.state import State
 from trainshed.scheduler.workloads import Phase, Workload
-
-Spec = TypeVar("Spec")
 
 
 def handle(state: State, event: events.Event) -> None:
@@ -52,7 +48,7 @@ def handle(state: State, event: events.Event) -> None:
             _on_catalog(state, event)
 
 
-def _replace(specs: dict[str, Spec], name: str, spec: Spec | None) -> bool:
+def _replace[Spec](specs: dict[str, Spec], name: str, spec: Spec | None) -> bool:
     """Store or remove a spec, and say whether that changed anything."""
     if specs.get(name) == spec:
         return False

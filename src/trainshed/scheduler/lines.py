@@ -1,19 +1,15 @@
 """The workloads that wait in one ClusterQueue, grouped so that one failure speaks for all that are alike."""
 
-from __future__ import annotations
-
 from bisect import bisect_left, insort
 from collections.abc import Hashable
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from trainshed.scheduler.reasons import Wait
 from trainshed.scheduler.specs import Cell, UsageDecay, WorkloadSpec
 from trainshed.scheduler.workloads import Rank, Workload
-
-if TYPE_CHECKING:
-    from trainshed.scheduler.flavors import Demand, Resume
-    from trainshed.scheduler.queues import ClusterQueue
+lazy from trainshed.scheduler.flavors import Demand, Resume
+lazy from trainshed.scheduler.queues import ClusterQueue
 
 Order = tuple[tuple[Any, ...], Rank]
 """Whatever the line puts before rank, which begins with a number; and rank."""

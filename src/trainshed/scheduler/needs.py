@@ -86,7 +86,7 @@ class Prey(Struct, frozen=True):
     def _reaches_others(self, share: Share | None) -> bool:
         return self.tree.lowest_priority < self.reach and (share is None or share < self.tree.highest_share)
 
-    def outreaches(self, others: list["Prey"]) -> bool:
+    def outreaches(self, others: list[Prey]) -> bool:
         """Whether it has victims in other queues that none of those had."""
         share = self.node_share
         return self._reaches_others(share) and not any(

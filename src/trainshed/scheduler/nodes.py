@@ -3,8 +3,6 @@
 Nodes keep the same two books as quota does. GPUs are promised by count, and get their ids when the gang starts.
 """
 
-from __future__ import annotations
-
 import heapq
 from bisect import bisect_left, insort
 from collections.abc import Container, Iterable, Iterator, Mapping

@@ -1,7 +1,5 @@
 """One workload's decision: flavors, nodes and victims together. Planning changes nothing."""
 
-from __future__ import annotations
-
 from bisect import bisect_left
 from collections.abc import Collection, Sequence
 
@@ -14,6 +12,7 @@ from trainshed.scheduler.lines import Shape
 from trainshed.scheduler.placement import Ask, Seats, Unplaced, place
 from trainshed.scheduler.policies import group_key
 from trainshed.scheduler.preemptor import Preemptor, allows, borrowing_reach, reach
+from trainshed.scheduler.queues import ClusterQueue
 from trainshed.scheduler.quota import PRESENT, Usage
 from trainshed.scheduler.reasons import Cap, CapReached, Wait
 from trainshed.scheduler.reservations import Reservation, left_by

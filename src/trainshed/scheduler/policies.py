@@ -3,8 +3,6 @@
 Jobs with GPUs and jobs without never hold each other up, and never evict each other.
 """
 
-from __future__ import annotations
-
 from bisect import bisect_left
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """What classic preemption and fair sharing have in common: who may be a victim at all."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Container, Iterator, Sequence
 from itertools import takewhile
 from typing import Protocol

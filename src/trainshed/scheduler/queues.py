@@ -4,8 +4,6 @@ A queue that is named but has no object is kept all the same, with `exists` fals
 order and running workloads outlive their queue.
 """
 
-from __future__ import annotations
-
 import heapq
 from bisect import bisect_left, insort
 from collections import Counter

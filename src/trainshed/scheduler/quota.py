@@ -7,8 +7,6 @@ now. Decisions are made in the planned book, and a workload starts once it fits 
 
 # ruff: noqa: SIM110  # These are the innermost loops of all, where a generator costs more than the work.
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Mapping
 from fractions import Fraction

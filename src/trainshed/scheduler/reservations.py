@@ -6,8 +6,6 @@ before the gang could start, or if it is preemptible. The gang is promised its s
 *awaits* have ended, and then evicts whatever backfill is in its way. It may start sooner, but not at any price.
 """
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterable, Sequence
 from math import inf
 

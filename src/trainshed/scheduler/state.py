@@ -4,7 +4,6 @@ from bisect import bisect_left, insort
 from collections import Counter
 from itertools import islice
 from operator import attrgetter
-from typing import TypeVar
 
 from msgspec import structs
 from sortedcontainers import SortedList
@@ -19,8 +18,6 @@ from trainshed.scheduler.reservations import Reservation
 from trainshed.scheduler.specs import PODS, Admission, Cell, Place, Settings, WorkloadSpec
 from trainshed.scheduler.wakeups import Wakeups
 from trainshed.scheduler.workloads import MOVES, Phase, Workload
-
-Key = TypeVar("Key")
 
 
 class State:
@@ -278,7 +275,7 @@ class State:
             self.nodes.move_in(node, workload, tenancy)
 
 
-def _tally(totals: Counter[Key], key: Key, change: int) -> None:
+def _tally[Key](totals: Counter[Key], key: Key, change: int) -> None:
     totals[key] += change
     if not totals[key]:
         del totals[key]

@@ -1,7 +1,5 @@
 """Spreading one pod set over the domains of a topology."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from itertools import groupby
 

@@ -57,7 +57,7 @@ class Trial:
     def __init__(self) -> None:
         self.gone: dict[Workload, Rule] = {}
 
-    def __enter__(self) -> "Trial":
+    def __enter__(self) -> Trial:
         return self
 
     def __exit__(self, *_: object) -> None:

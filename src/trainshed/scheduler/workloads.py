@@ -1,18 +1,13 @@
 """A workload as the scheduler tracks it."""
 
-from __future__ import annotations
-
 from enum import Enum, auto
-from typing import TYPE_CHECKING
 
 from trainshed.scheduler.quota import Usage
 from trainshed.scheduler.reasons import Wait
 from trainshed.scheduler.specs import Admission, WorkloadSpec
-
-if TYPE_CHECKING:
-    from trainshed.scheduler.lines import Shape
-    from trainshed.scheduler.nodes import Node
-    from trainshed.scheduler.queues import ClusterQueue, LocalQueue
+lazy from trainshed.scheduler.lines import Shape
+lazy from trainshed.scheduler.nodes import Node
+lazy from trainshed.scheduler.queues import ClusterQueue, LocalQueue
 
 Rank = tuple[int, int, str]
 

@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import TypeVar, cast
+from typing import cast
 
 import msgspec
 from aiohttp import web
@@ -29,7 +29,6 @@ from trainshed.server.retention import Checkpoints
 ROOT = "/trainshed/v1"
 LONGEST_POLL = 30.0
 
-T = TypeVar("T")
 Answer = Callable[[web.Request], Awaitable[object]]
 
 
@@ -217,11 +216,11 @@ class Commands:
         return {"pid": os.getpid()}
 
 
-async def _body(request: web.Request, shape: type[T]) -> T:
+async def _body[T](request: web.Request, shape: type[T]) -> T:
     return _decoded(await bodies.read(request), shape)
 
 
-def _decoded(data: bytes, shape: type[T]) -> T:
+def _decoded[T](data: bytes, shape: type[T]) -> T:
     try:
         return msgspec.json.decode(data, type=shape)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:

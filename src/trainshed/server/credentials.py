@@ -5,6 +5,12 @@ import hmac
 import ssl
 from pathlib import Path
 from typing import NamedTuple
+lazy from datetime import UTC, datetime, timedelta
+lazy from ipaddress import ip_address
+
+lazy from cryptography import x509
+lazy from cryptography.hazmat.primitives import hashes, serialization
+lazy from cryptography.hazmat.primitives.asymmetric import ec
 
 from trainshed.api.errors import Forbidden
 from trainshed.files import replace_file
@@ -43,12 +49,6 @@ class Credentials:
 def self_signed(names: list[str]) -> bytes:
     """A key and its certificate, in PEM. Clients trust the certificate itself."""
     # Needed once in a server's life, and slow to import.
-    from datetime import UTC, datetime, timedelta
-    from ipaddress import ip_address
-
-    from cryptography import x509
-    from cryptography.hazmat.primitives import hashes, serialization
-    from cryptography.hazmat.primitives.asymmetric import ec
 
     def entry(name: str) -> x509.GeneralName:
         try:

@@ -5,7 +5,6 @@ import json
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from itertools import takewhile
-from typing import TypeVar
 
 from msgspec import Struct
 
@@ -47,8 +46,6 @@ from trainshed.translate.setup import SETUP_KINDS
 
 MOST_FAULTS = 100
 """A batch is read no further once so many of its documents have been refused."""
-
-T = TypeVar("T")
 
 
 class Batch(Struct, forbid_unknown_fields=True):
@@ -247,7 +244,7 @@ def placed(batch: Batch) -> tuple[list[tuple[int, Key, Json]], dict[int, ApiErro
     return sorted(entries, key=lambda entry: KINDS.index(entry[1].kind)), faults
 
 
-def _while_few(faults: Sized, items: Iterable[T]) -> Iterator[T]:
+def _while_few[T](faults: Sized, items: Iterable[T]) -> Iterator[T]:
     return takewhile(lambda _: len(faults) < MOST_FAULTS, items)
 
 

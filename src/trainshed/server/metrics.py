@@ -6,9 +6,11 @@ from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from itertools import accumulate
-from typing import TYPE_CHECKING
 
 from aiohttp import web
+lazy from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Metric, ProcessCollector, generate_latest
+lazy from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+lazy from prometheus_client.utils import floatToGoString
 
 from trainshed.api import quantity
 from trainshed.api.kinds import CLUSTER_QUEUE, WORKLOAD
@@ -16,9 +18,6 @@ from trainshed.api.objects import Json, dig, name_of, seconds_of, true_condition
 from trainshed.cluster.interface import Change, Cluster
 from trainshed.server import views
 from trainshed.translate import status
-
-if TYPE_CHECKING:
-    from prometheus_client import Metric
 
 WAIT_BUCKETS = (1, *(2.5 * 2**n for n in range(13)), math.inf)
 """Kueue's."""
@@ -47,7 +46,6 @@ class Metrics:
         cluster.subscribe(WORKLOAD, self._on_workload)
 
     async def handle(self, _: web.Request) -> web.Response:
-        from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, ProcessCollector, generate_latest
 
         registry = CollectorRegistry()
         registry.register(self)
@@ -71,9 +69,7 @@ class Metrics:
         elif (reason := status.eviction_reason(new)) and not status.eviction_reason(old):
             self._counts["evicted_workloads"][(*labels, reason.partition("DueTo")[0])] += 1
 
-    def collect(self) -> Iterator["Metric"]:
-        from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
-        from prometheus_client.utils import floatToGoString
+    def collect(self) -> Iterator[Metric]:
 
         for name, (meaning, label_names) in _COUNTERS.items():
             counter = CounterMetricFamily(f"kueue_{name}", meaning, labels=label_names)

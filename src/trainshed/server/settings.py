@@ -25,7 +25,7 @@ class Settings(msgspec.Struct, frozen=True):
     """Seconds for which a finished job is kept, with its logs. Zero keeps it for ever."""
 
     @classmethod
-    def load(cls, home: Path) -> "Settings":
+    def load(cls, home: Path) -> Settings:
         path = home / "settings.json"
         try:
             return msgspec.json.decode(path.read_bytes(), type=cls)

@@ -7,14 +7,13 @@ import zlib
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from msgspec import Struct
 
 from trainshed.api import quantity
 from trainshed.simulator import cells
 
-_Value = TypeVar("_Value")
 Row = dict[str, str]
 
 REQUIRED = ("submit_time", "duration", "gpus", "queue")
@@ -201,7 +200,7 @@ def _jobs(rows: Iterable[tuple[int, Row]], separator: str, per_second: int, prio
 
 
 def _job(row: Row, position: str, separator: str, priorities: Mapping[str, int]) -> Job:
-    def cell(column: str, parse: Callable[[str, str], _Value]) -> _Value | None:
+    def cell[T](column: str, parse: Callable[[str, str], T]) -> T | None:
         text = row.get(column)
         if not text or (column in OPTIONAL and text.lower() in _NOTHING):
             return None

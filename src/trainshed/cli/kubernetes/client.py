@@ -8,7 +8,7 @@ import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
-from typing import TypeVar, cast
+from typing import cast
 
 import click
 import msgspec
@@ -39,8 +39,6 @@ from trainshed.server.identity import User
 from trainshed.server.orders import Verb
 from trainshed.server.registry import Registry
 from trainshed.translate import explanation, status
-
-T = TypeVar("T")
 
 _ASK = "an administrator can bind the ClusterRole trainshed-observer to you"
 _SCHEDULER_READS = (*REFERENCES, WORKLOAD, POD)
@@ -218,7 +216,7 @@ class KubernetesClient:
             time.sleep(1)
             raise Disconnected from refusal
 
-    def _wait(self, work: Awaitable[T]) -> T:
+    def _wait[T](self, work: Awaitable[T]) -> T:
         async def awaited() -> T:
             return await work
 

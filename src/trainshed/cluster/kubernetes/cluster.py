@@ -107,7 +107,7 @@ class KubernetesCluster(Cluster):
         options |= {} if grace is None else {"gracePeriodSeconds": grace}
         try:
             reply = await self.connection.request("DELETE", self._path(kind, obj), options)
-        except (NotFound, Conflict):
+        except NotFound, Conflict:
             reply = {"kind": "Status"}
         if reply["kind"] != "Status" and is_deleting(reply):
             self._take_reply(kind, reply)
@@ -131,7 +131,7 @@ class KubernetesCluster(Cluster):
     async def _replace(self, kind: Kind, obj: Json, subresource: str) -> Json:
         try:
             return await self._write("PUT", kind, self._path(kind, obj) + subresource, obj)
-        except (Conflict, NotFound):
+        except Conflict, NotFound:
             await self.fetch(Key.of(kind, obj))
             raise
 

@@ -16,8 +16,8 @@ ROOT = "root"
 class Queue:
     path: str
     config: QueueConfig
-    parent: "Queue | None"
-    children: list["Queue"] = field(default_factory=list)
+    parent: Queue | None
+    children: list[Queue] = field(default_factory=list)
     max: dict[str, int] = field(default_factory=dict)
     guaranteed: Counter[str] = field(default_factory=Counter)
     """What its whole subtree is guaranteed: its own figure, or else its children's together."""
@@ -31,19 +31,19 @@ class Queue:
     def at(self, setting: str) -> str:
         return f"queue {self.path}: {setting}"
 
-    def lineage(self) -> Iterator["Queue"]:
+    def lineage(self) -> Iterator[Queue]:
         """From this queue up to the root."""
         queue: Queue | None = self
         while queue:
             yield queue
             queue = queue.parent
 
-    def subtree(self) -> Iterator["Queue"]:
+    def subtree(self) -> Iterator[Queue]:
         yield self
         for child in self.children:
             yield from child.subtree()
 
-    def leaves(self) -> list["Queue"]:
+    def leaves(self) -> list[Queue]:
         return [queue for queue in self.subtree() if queue.is_leaf]
 
 

@@ -40,7 +40,7 @@ class Line(NamedTuple):
     estimates: Mapping[str, int | None]
 
     @classmethod
-    def of(cls, admission: AdmissionController) -> "Line":
+    def of(cls, admission: AdmissionController) -> Line:
         return cls(admission.queue_positions(), admission.estimates())
 
 

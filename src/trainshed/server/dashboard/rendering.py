@@ -1,15 +1,13 @@
 """The templates, and what they may call. Everything that they insert is escaped."""
 
 from functools import cache
-from typing import TYPE_CHECKING
 from urllib.parse import quote
+
+lazy import jinja2
 
 from trainshed.api import duration
 from trainshed.api.objects import Json
 from trainshed.server.dashboard.passes import ROOT
-
-if TYPE_CHECKING:
-    import jinja2
 
 
 def job_url(job: Json) -> str:
@@ -22,8 +20,7 @@ def render(page: str, **facts: object) -> str:
 
 
 @cache
-def _templates() -> "jinja2.Environment":
-    import jinja2  # Slow to import, and most servers never show a page.
+def _templates() -> jinja2.Environment:
 
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__ or ""),

@@ -34,7 +34,7 @@ class Call(Struct, frozen=True):
     subresource: str
 
     @classmethod
-    def of(cls, request: web.Request) -> "Call":
+    def of(cls, request: web.Request) -> Call:
         group, version = request.match_info.get("group", ""), request.match_info["version"]
         steps = request.match_info["path"].removesuffix("/").split("/")
         namespace = ""

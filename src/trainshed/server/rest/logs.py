@@ -64,5 +64,5 @@ def _since(call: Call) -> float | None:
         return time.time() - seconds
     try:
         return seconds_of(moment) if moment else None
-    except (ValueError, OverflowError):
+    except ValueError, OverflowError:
         raise BadRequest(f'sinceTime must be a time such as 2030-01-31T12:00:00Z, and not "{moment}"') from None

@@ -28,7 +28,7 @@ class View(Struct, frozen=True):
     by_name: bool = False
 
     @classmethod
-    def of(cls, call: Call, cluster: Cluster) -> "View":
+    def of(cls, call: Call, cluster: Cluster) -> View:
         asked = _FORM.search(call.request.headers.get(hdrs.ACCEPT, ""))
         in_rows = call.choice("includeObject", "Metadata", "Object", "None")
         form = asked[1] if asked else ""
