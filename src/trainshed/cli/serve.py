@@ -24,6 +24,7 @@ lazy from trainshed.api import configuration
 lazy from trainshed.api.errors import ApiError, StorageFailed
 lazy from trainshed.cli.manifests import located, read
 lazy from trainshed.cluster.database import UnusableStore
+lazy from trainshed.node.libc import pidfd_open
 lazy from trainshed.server import embedded
 lazy from trainshed.server.settings import RETENTION, Settings
 
@@ -141,7 +142,7 @@ def stop() -> None:
         return
     pid = client.post("/stop")["pid"]
     with suppress(ProcessLookupError):
-        select.select([os.pidfd_open(pid)], [], [], 60)
+        select.select([pidfd_open(pid)], [], [], 60)
     click.echo("The server has stopped. Any running jobs go on.")
 
 

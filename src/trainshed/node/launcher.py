@@ -10,6 +10,7 @@ import socket
 import subprocess
 import traceback
 
+from trainshed.node.libc import memfd_create
 from trainshed.node.plan import Plan, bare_environment, bare_program
 from trainshed.node.supervisor import Supervisor
 
@@ -40,7 +41,7 @@ class Launcher:
         if self._process.poll() is not None:
             self._channel.close()
             self._start()
-        with open(os.memfd_create("plan"), "w+b") as file:
+        with open(memfd_create("plan"), "w+b") as file:
             pickle.dump(plan, file)
             file.seek(0)
             socket.send_fds(self._channel, [b"!"], [file.fileno(), *(held.fileno() for held in (listener, *claims))])

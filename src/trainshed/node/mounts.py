@@ -10,6 +10,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+from trainshed.node.libc import check, libc
 from trainshed.node.plan import Mount
 
 _NEW_MOUNTS, _NEW_USERS = 0x20000, 0x10000000
@@ -19,16 +20,14 @@ _DETACH = 2
 # The kernel refuses a remount that would drop one of these, and statvfs numbers them as mount does.
 _RESTRICTIONS = os.ST_NOSUID | os.ST_NODEV | os.ST_NOEXEC
 
-_libc = ctypes.CDLL(None, use_errno=True)
-
 
 def isolate(*, may_map_user: bool = True) -> None:
     """Give this process mounts of its own. The machine's later mounts still reach it; its own reach nobody."""
     user, group = os.geteuid(), os.getegid()
     if not may_map_user:
-        _check(_libc.unshare(_NEW_MOUNTS), "making a mount namespace")
-    elif _libc.unshare(_NEW_MOUNTS):
-        _check(_libc.unshare(_NEW_USERS | _NEW_MOUNTS), "making a mount namespace")
+        check(libc.unshare(_NEW_MOUNTS), "making a mount namespace")
+    elif libc.unshare(_NEW_MOUNTS):
+        check(libc.unshare(_NEW_USERS | _NEW_MOUNTS), "making a mount namespace")
         Path("/proc/self/setgroups").write_text("deny")
         Path("/proc/self/uid_map").write_text(f"{user} {user} 1")
         Path("/proc/self/gid_map").write_text(f"{group} {group} 1")
@@ -40,7 +39,7 @@ def join(pid: int, *namespaces: str) -> None:
     for kind in namespaces:
         with open(f"/proc/{pid}/ns/{kind}") as theirs:
             if os.fstat(theirs.fileno()).st_ino != os.stat(f"/proc/self/ns/{kind}").st_ino:
-                _check(_libc.setns(theirs.fileno(), 0), "entering the container's mounts")
+                check(libc.setns(theirs.fileno(), 0), "entering the container's mounts")
 
 
 def build(mounts: list[Mount], scratch: Path) -> None:
@@ -89,8 +88,8 @@ def _cover(folder: Path, stand_in: Path) -> None:
     _mount("", stand_in, _PRIVATE)
     if folder == Path("/"):
         os.chdir(stand_in)
-        _check(_libc.pivot_root(b".", b"."), "replacing the root folder")
-        _check(_libc.umount2(b".", _DETACH), "letting go of the old root folder")
+        check(libc.pivot_root(b".", b"."), "replacing the root folder")
+        check(libc.umount2(b".", _DETACH), "letting go of the old root folder")
     else:
         _mount(stand_in, folder, _MOVE)
 
@@ -114,13 +113,8 @@ def _pinned(path: Path) -> Path:
 
 
 def _mount(source: str | Path, target: str | Path, flags: int, kind: bytes | None = None) -> None:
-    result = _libc.mount(os.fsencode(source), os.fsencode(target), kind, ctypes.c_ulong(flags), None)
-    _check(result, f"mounting {target}")
-
-
-def _check(result: int, action: str) -> None:
-    if result:
-        raise OSError(code := ctypes.get_errno(), f"{action}: {os.strerror(code)}")
+    result = libc.mount(os.fsencode(source), os.fsencode(target), kind, ctypes.c_ulong(flags), None)
+    check(result, f"mounting {target}")
 
 
 def main() -> None:

@@ -1,6 +1,5 @@
 """Finding and signalling a pod's processes through /proc."""
 
-import ctypes
 import os
 import signal
 from collections import defaultdict
@@ -10,12 +9,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from trainshed.node import cgroups
+from trainshed.node.libc import check, libc, pidfd_open, pidfd_send_signal
 from trainshed.node.plan import POD_MARK
 
 BOOT_ID = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 
 _PR_SET_CHILD_SUBREAPER = 36
-_libc = ctypes.CDLL(None, use_errno=True)
 
 
 class Process(NamedTuple):
@@ -45,10 +44,10 @@ class Process(NamedTuple):
     def send(self, signum: signal.Signals) -> None:
         """Signal this process, and never one that has since been given its id."""
         with suppress(ProcessLookupError, PermissionError):
-            handle = os.pidfd_open(self.pid)
+            handle = pidfd_open(self.pid)
             try:
                 if Process.identified(self.identity):
-                    signal.pidfd_send_signal(handle, signum)
+                    pidfd_send_signal(handle, signum)
             finally:
                 os.close(handle)
 
@@ -72,8 +71,7 @@ class Tree:
 
 def adopt_orphans() -> None:
     """From now on, a descendant whose parent ends becomes this process's child, however it has detached itself."""
-    if _libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
-        raise OSError(ctypes.get_errno(), "cannot become a subreaper")
+    check(libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0), "becoming a subreaper")
 
 
 def survivors(pod_uid: str, identities: set[str], its_cgroups: list[str]) -> list[Process]:
