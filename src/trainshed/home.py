@@ -68,6 +68,8 @@ def fault_in(path: str, *, listed: bool = True) -> str | None:
     writers = mode & (_OTHERS_WRITE if status.st_gid else stat.S_IWOTH)
     if writers and not (mode & stat.S_ISVTX and is_folder and not listed):
         return f"other users can write to {path}"
+    if "__pycache__" in path.split(os.sep):  # Python does without what it cannot read there.
+        return None
     needed = stat.S_IROTH * listed | stat.S_IXOTH * is_folder
     return None if mode & needed == needed else f"other users cannot read {path}"
 

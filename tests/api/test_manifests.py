@@ -80,6 +80,9 @@ def test_a_folder_gives_its_manifests_in_order_with_their_lines(tmp_path):
     assert sources == ["a.json:1", "b.yml:2", "b.yml:4"]
     with pytest.raises(ManifestError, match=r"cannot read .*missing"):
         manifests.read(str(tmp_path / "missing"))
+    (tmp_path / "c.yaml").symlink_to("gone")
+    with pytest.raises(ManifestError, match=r"cannot read .*c\.yaml"):
+        manifests.read(str(tmp_path))
 
 
 PIECES = [*"a1:-[]{},'\"\n\t |?!%#\\", ": ", "&a ", "*a ", "<<: ", "---\n", "!!int ", "kind: List\n", "items: "]

@@ -54,6 +54,7 @@ def test_a_dataset_comes_from_s3_and_a_model_from_this_machine(api, endpoint, tm
 
 def test_a_model_comes_from_the_hub(api):
     passed_on = {name: value for name, value in os.environ.items() if name.startswith(("HF_", "SSL_CERT_"))}
+    passed_on["HF_HUB_ETAG_TIMEOUT"] = "120"  # The hub's client overflows on the huge values that stand for "never".
     env = variables(**passed_on | {"HF_HOME": "hub", "IGNORE_PATTERNS": "*.safetensors,*/*,tokenizer*,vocab*,data*"})
 
     lines = api.run(fetching("hub", model={"storageUri": "hf://sentence-transformers/all-MiniLM-L6-v2", "env": env}))

@@ -77,7 +77,8 @@ def shared(top, *emptied):
 
 def _hold(top, *emptied):
     """Python and the test's folder may lie beneath folders that only root can enter. Open stand-ins cover those."""
-    needed = [Path(path).resolve() for path in (sys.base_prefix, sys.prefix, ROOT, top)]
+    named = [Path(path) for path in (sys.base_prefix, sys.prefix, ROOT, top)]
+    needed = [*named, *(path.resolve() for path in named)]
     closed = {
         path: folder
         for path in needed

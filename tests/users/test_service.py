@@ -76,6 +76,7 @@ def test_the_service_is_installed_only_from_code_that_is_roots_alone(bare):
         module.chmod(mode)
         assert f"{complaint} {module}" in bare.shell("root", install).stderr
     module.chmod(0o644)
+    (module.parent / "__pycache__").mkdir(mode=0o700)
     done = bare.shell("root", f"{install} && cat /etc/systemd/system/trainshed.service && ls /usr/local/bin")
 
     assert f"ExecStart={top}/venv/bin/python -I -m trainshed serve --system\n" in done.stdout, done.stderr

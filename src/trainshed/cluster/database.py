@@ -61,7 +61,8 @@ class Database:
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
-            if not path.exists():
+            # Unlike `exists`, a listing does not take a store that cannot be looked at for none.
+            if path.name not in os.listdir(path.parent):
                 _create(path)
             # Closing a writable connection folds the log into the file, so look through a read-only one first.
             with closing(_reader(path)) as reader:

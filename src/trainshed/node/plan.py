@@ -83,7 +83,9 @@ class Folder:
     """Unless something is there already."""
 
     def make(self, path: Path) -> None:
-        if not path.exists():
+        try:
+            path.stat()
+        except FileNotFoundError:
             path.mkdir(parents=True, exist_ok=True)
 
 
