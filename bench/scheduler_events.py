@@ -102,6 +102,7 @@ def main() -> None:
     parser.add_argument("--fair-sharing", action="store_true")
     parser.add_argument("--topology", action=argparse.BooleanOptionalAction, default=True, help="gangs need one rack")
     parser.add_argument("--distinct", action="store_true", help="no two gangs ask for the same amount of cpu")
+    gc.set_threshold(50_000, 20, 100)  # As in the server.
     bench = Bench(parser.parse_args())
     bench.configure()
     elapsed = bench.fill()

@@ -4,8 +4,15 @@ import atexit
 import gc
 import importlib
 import keyword
+import sys
 
 gc.set_threshold(50_000)  # Imports and documents make many objects, and hardly any garbage.
+
+# Most of what these two import is for help pages and mail, and goes unused.
+sys.set_lazy_imports("all")
+for _slow in ("click", "http.client"):
+    importlib.import_module(_slow)
+sys.set_lazy_imports("normal")
 
 import click  # noqa: E402
 

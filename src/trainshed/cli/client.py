@@ -8,8 +8,8 @@ import time
 from collections.abc import Iterator
 from http.client import HTTPConnection, HTTPException, HTTPResponse
 from typing import Any, Protocol
-from urllib.parse import quote, urlencode
 lazy import subprocess
+lazy from urllib.parse import quote, urlencode
 
 import click
 

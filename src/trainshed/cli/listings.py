@@ -3,7 +3,7 @@
 import sys
 import time
 from collections.abc import Callable, Mapping
-from datetime import datetime
+lazy from datetime import datetime
 
 import click
 

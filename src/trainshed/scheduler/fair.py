@@ -121,13 +121,17 @@ class FairPass:
             target = first.queue
             if self.flat and self._outshares(target):
                 break
+            spared: list[Usage] = []
             for victim in chain([first], rest[target]):
+                if victim.usage in spared:  # Nothing else about a victim bears on the shares.
+                    continue
                 if rule := self._rule(victim, self.strategies[:1], self._remembered_share):
                     yield victim, rule
                     self._forget(target)
                     self._enter(firsts, next(rest[target], None))
                     break
                 refused.setdefault(target, victim)
+                spared.append(victim.usage)
         # Kueue's second round tests the initial share, whichever strategy is listed second.
         seconds: Field = {}
         for victim in refused.values() if len(self.strategies) > 1 else ():

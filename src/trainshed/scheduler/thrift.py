@@ -16,6 +16,13 @@ NOTABLE = 1800
 """Where nobody reports checkpoints, Kueue's choice stands unless it loses more seconds than this on each GPU."""
 
 
+def _loss(victim: Workload, now: int) -> int:
+    """In GPU-seconds. A gang without GPUs counts as having one."""
+    if victim.phase is Phase.PROMISED:
+        return 0
+    return (victim.gpus or 1) * (RESTART + max(0, now - max(victim.admission.at, victim.saved_at or 0)))
+
+
 class Rearranged:
     """A pass with its candidates in another order. What is legal stays that pass's to say."""
 
@@ -46,18 +53,17 @@ class Thrift:
         highest, now = max(victim.spec.priority for victim in victims), found_by.preemptor.now
         running = [other for queue in queues for other in queue.running if other.spec.priority <= highest]
         self._informed = any(other.saved_at is not None for other in running)
-        self._loss = {victim: 0 for victim in victims if victim.phase is Phase.PROMISED}
-        for other in running:
-            unsaved = now - max(other.admission.at, other.saved_at or 0)
-            self._loss[other] = (other.gpus or 1) * (RESTART + max(0, unsaved))
+        self._loss = {victim: _loss(victim, now) for victim in victims}
         self._kueues = self._per_gpu(victims)
+        if self._informed or self._kueues > NOTABLE:
+            promised = {victim: 0 for victim in victims if victim.phase is Phase.PROMISED}
+            self._loss = promised | {other: _loss(other, now) for other in running}
 
     def prefers(self, victims: Collection[Workload], to: Collection[Workload]) -> bool:
         """Where nobody saves, a large gang that is spared only ages. So each GPU must lose less than in Kueue's set."""
         return self._total(victims) < self._total(to) and (self._informed or self._per_gpu(victims) < self._kueues)
 
     def _total(self, victims: Collection[Workload]) -> int:
-        """In GPU-seconds. A gang without GPUs counts as having one."""
         return sum(map(self._loss.__getitem__, victims))
 
     def _per_gpu(self, victims: Collection[Workload]) -> float:
