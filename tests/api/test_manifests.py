@@ -1,4 +1,5 @@
 import json
+import os
 from contextlib import suppress
 
 import pytest
@@ -76,6 +77,7 @@ def test_a_folder_gives_its_manifests_in_order_with_their_lines(tmp_path):
     (tmp_path / "b.yml").write_text("# two jobs\na: 1\n---\na: 2\n")
     (tmp_path / "a.json").write_text('{"a": 0}')
     (tmp_path / "notes.txt").write_text("words")
+    os.mkfifo(tmp_path / "pipe.yaml")
     sources = [m.source.removeprefix(f"{tmp_path}/") for m in manifests.read(str(tmp_path))]
     assert sources == ["a.json:1", "b.yml:2", "b.yml:4"]
     with pytest.raises(ManifestError, match=r"cannot read .*missing"):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.scheduler.builders import PEACEFUL, SHARING, Cluster, pods
+from tests.scheduler.builders import PEACEFUL, SHARING, Cluster, node, pods
 from trainshed.scheduler import events, specs
 from trainshed.scheduler.effects import Rule
 from trainshed.scheduler.reasons import Reserved
@@ -172,6 +172,38 @@ def test_s5_a_restart_does_not_make_a_gang_wait_for_its_backfill():
     assert "gang" in cluster.running
 
 
+def test_s5_a_restart_lets_no_held_job_into_the_reserved_room():
+    cluster = Cluster()
+    cluster.nodes(8)
+    cluster.cohort("root", 8)
+    for team in ("large", "small"):
+        cluster.queue(team, 0)
+    cluster.submit("b", "small", 4)
+    cluster.submit("gang", "large", 8)
+    cluster.wait(PATIENCE)
+    cluster.submit("held", "small", 4)
+
+    cluster.restart()
+    cluster.finish("b")
+
+    assert cluster.running == {"gang"}
+
+
+def test_s5_an_urgent_job_elsewhere_does_not_make_a_restart_forget_the_backfill():
+    cluster = awaiting_b()
+    cluster.submit("y", "small", 4)
+    cluster.send(events.NodeUpserted(node("small", 2)))
+    cluster.cohort("root", 10)
+    cluster.submit("urgent", "owner", 2, priority=1)
+    cluster.wait(86400)
+    cluster.restart()
+
+    cluster.finish("a", "b")
+    cluster.stop(*cluster.evicting)
+
+    assert "gang" in cluster.running
+
+
 def test_s5_a_gang_does_not_wait_for_a_job_that_is_not_in_its_way():
     cluster = Cluster()
     cluster.nodes(8, 8)
@@ -226,6 +258,20 @@ def test_a_reservation_passes_to_the_next_gang_of_the_tree(crowd):
     cluster.finish("a-gang")
 
     assert cluster.scheduler.why("b-gang").reserved
+
+
+@pytest.mark.parametrize(("days", "keeps"), [(1, False), (3, True)])
+def test_an_urgent_gang_takes_the_tree_s_reservation_only_from_one_that_takes_turns(days, keeps):
+    cluster = two_gangs(SHARING)
+    cluster.finish("b-gang")
+    cluster.edit("b-job", priority=1)
+    cluster.wait(days * 86400)
+
+    cluster.submit("urgent", "b", 8, priority=1)
+    cluster.wait(PATIENCE)
+
+    assert cluster.scheduler.why("urgent").reserved
+    assert cluster.scheduler.why("a-gang").reserved == keeps
 
 
 def test_held_jobs_start_when_the_reservation_moves_to_another_node():

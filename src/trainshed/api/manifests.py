@@ -53,7 +53,7 @@ def read(path: str) -> list[Manifest]:
         if not Path(path).is_dir():
             return parse(Path(path).read_bytes(), path)
         files = sorted(f for f in Path(path).iterdir() if f.suffix.lower() in SUFFIXES and not f.name.startswith("."))
-        return [manifest for file in files if not file.is_dir() for manifest in read(str(file))]
+        return [manifest for file in files if file.is_file() or not file.exists() for manifest in read(str(file))]
     except OSError as error:
         raise ManifestError(f"cannot read {path}: {error.strerror}") from error
 

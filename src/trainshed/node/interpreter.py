@@ -23,6 +23,7 @@ print("\\n" + json.dumps({
     "version": "%d.%d" % sys.version_info[:2],
     "packages": sysconfig.get_path("purelib", "posix_prefix", {"base": "."}),
     "sites": sites,
+    "existing_sites": list(filter(os.path.exists, sites)),
     "scripts": scripts,
 }))
 """

@@ -41,6 +41,8 @@ class Python:
     packages: str
     """Where an environment keeps its packages, from its top."""
     sites: list[str]
+    existing_sites: list[str]
+    """Python complains of any other that a .pth file names."""
     scripts: dict[str, list[str]]
     """By folder, the scripts that it runs."""
 
@@ -66,7 +68,7 @@ def layer(python: Python, top: Path, path: str) -> tuple[dict[Path, Entry], dict
     programs, packages = top / "bin", top / python.packages
     own = shlex.quote(str(programs / "python"))
     # The folders are also listed by name, so that pip can keep them out of an isolated build.
-    paths = "\n".join([*python.sites, "import _trainshed_layer\n"])
+    paths = "\n".join([*python.existing_sites, "import _trainshed_layer\n"])
     entries: dict[Path, Entry] = {
         top / "pyvenv.cfg": _text(f"home = {os.path.dirname(python.program)}\ninclude-system-site-packages = false\n"),
         packages / "_trainshed_layer.pth": _text(paths),

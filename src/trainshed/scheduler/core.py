@@ -2,7 +2,7 @@
 
 from msgspec import structs
 
-from trainshed.scheduler import explain, intake, scaling, status, upkeep
+from trainshed.scheduler import explain, intake, reserving, scaling, status, upkeep
 from trainshed.scheduler.cycle import Cycle
 from trainshed.scheduler.effects import Effect
 from trainshed.scheduler.estimates import MANY, Estimates, estimate
@@ -49,6 +49,9 @@ class Scheduler:
             upkeep.stop_gangs(state)
             if state.vacated or state.entitled:
                 upkeep.keep_promises(state)
+            if state.has_adopted:
+                state.has_adopted = False
+                reserving.resume(state)
             if cycles == max_cycles or not state.wakeups.busy:
                 break
             state.wakeups.advance(state.now)

@@ -189,7 +189,7 @@ class Cycle:
         shape.standing = line.strict and (reserves or not state.wakeups.crowded(tree))
         state.wakeups.park(shape, wait, state.now)
         if shape.members[0].reserve_at is not None:
-            reserving.consider(state, shape)
+            reserving.consider(state, shape, wait)
 
     def _rest_if_calm(self, tree: Tree) -> None:
         """A head that a StrictFIFO head keeps from its quota would be skipped for ever; give each flavor a turn."""

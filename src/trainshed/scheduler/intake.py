@@ -188,7 +188,7 @@ def _on_workload(state: State, event: events.WorkloadUpserted) -> None:
         if workload.phase is Phase.PROMISED:
             state.release(workload)
         state.adopt(workload, admission)
-        state.adopted_at = state.now
+        state.adopted_at, state.has_adopted = state.now, True
         if admission.attempt is not None:
             workload.attempts = admission.attempt + 1
         if any(assigned.topology and not assigned.places for assigned in admission.pod_sets):

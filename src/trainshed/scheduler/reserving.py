@@ -1,13 +1,15 @@
 """Who gets a reservation, and which quota and nodes it is for."""
 
+import heapq
 from collections.abc import Container, Iterator
 from math import inf
+from operator import attrgetter
 
 from trainshed.scheduler.forecast import assignments
 from trainshed.scheduler.lines import Shape
 from trainshed.scheduler.nodes import add
 from trainshed.scheduler.placement import Ask, Vacancy
-from trainshed.scheduler.planning import Planner
+from trainshed.scheduler.planning import Planner, Refusal
 from trainshed.scheduler.queues import ClusterQueue
 from trainshed.scheduler.reasons import Wait
 from trainshed.scheduler.reservations import Reservation, taken
@@ -20,10 +22,23 @@ MOST = 16
 TAKES_TURNS_FOR = 2 * 86400
 
 
-def consider(state: State, shape: Shape) -> None:
+def resume(state: State) -> None:
+    """After a restart, make the reservations again before anything can start in their room."""
+    shapes = (shape for queue in state.hierarchy.queues.values() for shape in queue.line.shapes.values())
+    overdue = (shape for shape in shapes if shape.members[0].is_overdue(state.now))
+    firsts = {shape.queue: shape for shape in sorted(overdue, key=attrgetter("rank"), reverse=True)}
+    for shape in heapq.nsmallest(MOST, firsts.values(), key=attrgetter("rank")):
+        workload, line = shape.members[0], shape.queue.line
+        if not line.strict or line.first() is shape:
+            outcome = Planner(state, workload, shape.demand).decide()
+            if isinstance(outcome, Refusal):
+                consider(state, shape, outcome.wait)
+
+
+def consider(state: State, shape: Shape, wait: Wait) -> None:
     """Give the first of a shape that was just set aside a reservation, if it is due one, or look again at its own."""
     workload, queue = shape.members[0], shape.queue
-    if shape.wait not in (Wait.QUOTA, Wait.NODES, Wait.RESERVED):
+    if wait not in (Wait.QUOTA, Wait.NODES, Wait.RESERVED):
         state.cancel_reservation(workload)
         return
     if not workload.is_overdue(state.now):
@@ -60,11 +75,20 @@ def _rival(state: State, workload: Workload, queue: ClusterQueue) -> Reservation
     """
     if own := state.reservations.get(queue):
         return own
-    every, policy = list(state.reservations.values()), queue.spec.preemption
-    evicts = policy.reclaim is not Preempt.NEVER or policy.within_queue is not Preempt.NEVER
-    takes_turns = evicts and state.now < workload.waiting_since + TAKES_TURNS_FOR
-    near = [other for other in every if takes_turns and other.queue.tree is queue.tree]
+    every = list(state.reservations.values())
+    near = [
+        other
+        for other in (every if _takes_turns(workload, queue, state.now) else ())
+        if other.queue.tree is queue.tree
+        and (other.is_ahead_of(workload, queue) or _takes_turns(other.workload, other.queue, state.now))
+    ]
     return max(near or (every if len(every) >= MOST else []), key=lambda other: other.workload.rank, default=None)
+
+
+def _takes_turns(workload: Workload, queue: ClusterQueue, now: int) -> bool:
+    policy = queue.spec.preemption
+    evicts = policy.reclaim is not Preempt.NEVER or policy.within_queue is not Preempt.NEVER
+    return evicts and now < workload.waiting_since + TAKES_TURNS_FOR
 
 
 def _still_suits(planner: Planner, reservation: Reservation) -> bool:
@@ -95,9 +119,10 @@ def _claims(state: State, planner: Planner, mine: Reservation | None) -> Iterato
 
 
 def _passed_before_restart(state: State, new: Reservation, peers: list[ClusterQueue]) -> set[Workload]:
-    """Reservations are not stored. The gang is taken to have had one since the last gang ahead of it started."""
+    """Reservations are not stored. The gang is taken to have had one since the last overdue gang ahead started."""
     ahead = (other for peer in peers for other in peer.running if other.gpus > 1 and other.rank < new.workload.rank)
-    turn = max((other.admission.at for other in ahead), default=0)
+    patience = state.settings.reserve_after or 0
+    turn = max((at for other in ahead if (at := other.admission.at) >= other.spec.created + patience), default=0)
     return {other for other in new.backfill if turn < other.admission.at <= state.adopted_at}
 
 

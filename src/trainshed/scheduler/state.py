@@ -38,6 +38,8 @@ class State:
         """At most one for each queue."""
         self.adopted_at = 0
         """When it last learnt of an admission that it had not made itself, as after a restart."""
+        self.has_adopted = False
+        """Since it last decided anything."""
         self.displaced: dict[str, set[str]] = {}
         """Whom each preemptor has evicted since the last outside change. It spares them, so evictions always end."""
         self.timers: SortedList[tuple[int, str]] = SortedList()
