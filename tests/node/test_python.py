@@ -28,6 +28,12 @@ def test_pip_installs_for_the_pod_alone_over_a_python_that_is_no_virtual_environ
     assert subprocess.run([base, "-c", "import labtool"], capture_output=True).returncode == 1
 
 
+def test_a_user_with_no_packages_of_their_own_hears_nothing_of_it(api, tmp_path):
+    env = variables(PATH=f"{Path(os.path.realpath(sys.executable)).parent}:{os.defpath}", HOME=tmp_path)
+
+    assert api.run(job("quiet", container("python3 -c 'print(1)' 2>&1", env=env))) == ["1"]
+
+
 def test_pip_works_over_an_environment_without_pip_and_cannot_remove_what_is_in_it(api, tmp_path):
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv := tmp_path / "my env"], check=True)
     index = package_index(tmp_path)
