@@ -149,7 +149,7 @@ def standing(queue: ClusterQueue, priority: int, settings: Settings) -> Standing
         now[cell] = cleared[cell] = Leeway(*[max(0, min(most, amount)) for amount in amounts])
         if cell in freed:
             cleared[cell] = Leeway(*[max(0, min(most, amount + freed[cell])) for amount in amounts])
-    own = any(w.spec.priority < own_reach for w in (*queue.running[:1], *queue.promised))
+    own = queue.holds_below(own_reach)
     fair = (queue.share(), freed) if settings.fair_sharing else (NO_SHARE, {})
     ahead = queue.first_say()
     return Standing(now, cleared, own, ahead if ahead and ahead[0] <= -priority else None, *fair)

@@ -203,12 +203,11 @@ class Planner:
 
     def _may_have_victims(self, usage: Usage) -> bool:
         queue = self.queue
-        own_reach = reach(queue.spec.preemption.within_queue, self.spec.priority)
         return (
             bool(self._backfill)
             or queue.within(usage)
             or _may_preempt_to_borrow(self.state, queue)
-            or any(other.spec.priority < own_reach for other in (*queue.running[:1], *queue.promised))
+            or queue.holds_below(reach(queue.spec.preemption.within_queue, self.spec.priority))
         )
 
     def _around_reservations(self, plan: Plan) -> Plan | Refusal:

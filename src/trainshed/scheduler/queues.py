@@ -83,6 +83,10 @@ class ClusterQueue(Account):
         delay = self.spec.limits.preemption_delay
         return spec.created + delay if delay else 0
 
+    def holds_below(self, reach: int) -> bool:
+        """Whether a workload that runs or is promised here has a priority below this."""
+        return any(holder.spec.priority < reach for holder in (*self.running[:1], *self.promised))
+
     def first_say(self) -> Rank | None:
         """A gang that is stopping will be in line again, and those behind it may not preempt meanwhile."""
         return min(w.rank for w in self.evicting) if self.evicting and not self.line.rebalances else None

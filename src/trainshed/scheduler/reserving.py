@@ -36,7 +36,7 @@ def resume(state: State) -> None:
 
 
 def consider(state: State, shape: Shape, wait: Wait) -> None:
-    """Give the first of a shape that was just set aside a reservation, if it is due one, or look again at its own."""
+    """Give the first of a shape that cannot start a reservation, if it is due one, or look again at its own."""
     workload, queue = shape.members[0], shape.queue
     if wait not in (Wait.QUOTA, Wait.NODES, Wait.RESERVED):
         state.cancel_reservation(workload)

@@ -48,7 +48,6 @@ class Credentials:
 
 def self_signed(names: list[str]) -> bytes:
     """A key and its certificate, in PEM. Clients trust the certificate itself."""
-    # Needed once in a server's life, and slow to import.
 
     def entry(name: str) -> x509.GeneralName:
         try:
