@@ -5,7 +5,7 @@ import json
 import re
 import shutil
 import subprocess
-import time
+from datetime import UTC, datetime
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -73,22 +73,22 @@ def test_another_site_cannot_act_through_a_signed_in_browser(shared_shed):
 
 def test_usage_counts_gpu_hours_in_a_period_and_outlasts_the_job_and_the_server(shed):
     shed("queue", "create", "vision", "--gpus", 8)
+    before = datetime.now(UTC).isoformat()
     shed("run", "--name", "counted", "--queue", "vision", "--nodes", 2, "--gpus", 3, "--", "sleep", 1)
     expected = pytest.approx(6 * shed.job("counted")["run_time_s"] / 3600, abs=1e-5)
 
     (row,) = shed.json("usage")
+    after = datetime.now(UTC).isoformat()
     assert (row["queue"], row["gpu_hours"]) == ("vision", expected)
     assert shed.json("usage", "--since", "2020-01-01", "--until", "2h") == []
     shed("delete", "counted")
     eventually(lambda: not shed.api().get("/apis/kueue.x-k8s.io/v1beta2/workloads").json()["items"])
     shed.kill()
 
-    (kept,) = csv.DictReader(
-        shed(
-            "usage", "-o", "csv", "--until", time.strftime("%Y-%m-%dT%H:%M", time.localtime(time.time() + 120))
-        ).stdout.splitlines()
-    )
+    (kept,) = csv.DictReader(shed("usage", "-o", "csv").stdout.splitlines())
     assert (kept["user"], float(kept["gpu_hours"])) == (row["user"], expected)
+    assert shed.json("usage", "--since", before, "--until", after) == [row | {"gpu_hours": expected}]
+    assert shed.json("usage", "--until", before) == shed.json("usage", "--since", after) == []
     assert "neither a date" in shed("usage", "--since", "01/02/2027", code=2).stderr
 
 
