@@ -1,0 +1,57 @@
+"""On a kernel with cgroup v2 alone, as root."""
+
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.node.pods import job
+from tests.shed import eventually, is_alive, opened
+from trainshed.node import cgroups
+
+ROOT = Path("/sys/fs/cgroup")
+
+
+@pytest.fixture
+def shed(tmp_path):
+    """A server with a cgroup to itself, as systemd's `Delegate=` would give it."""
+    assert {"cpu", "memory"} <= set((ROOT / "cgroup.subtree_control").read_text().split())
+    unit = ROOT / f"trainshed-test-{os.getpid()}"
+    unit.mkdir()
+    try:
+        with opened(tmp_path) as shed:
+            shed.prefix = ["sh", "-c", f'echo 0 > {unit}/cgroup.procs && exec "$@"', "-"]
+            shed.serve("--gpus", 0)
+            shed.prefix = []
+            yield shed
+    finally:
+        cgroups.remove([unit])
+
+
+def test_a_job_is_held_to_its_memory_and_told_so(shed):
+    hog = ["--", sys.executable, "-c", "b'x' * (200 << 20)"]
+
+    shed("run", "--memory", "400Mi", *hog)
+    assert "ran out of memory" in shed("run", "--memory", "64Mi", *hog, code=137).stderr
+
+
+def test_a_job_is_held_to_its_cpu(shed):
+    spin = "import time; s = time.monotonic()\nwhile time.process_time() < 0.3: pass\nprint(time.monotonic() - s)"
+    spinner = {"name": "main", "command": [sys.executable, "-S", "-c", spin], "resources": {"limits": {"cpu": "100m"}}}
+
+    shed.apply(job("spinner", spinner))
+
+    shed.until("spinner", "Succeeded")
+    assert float(shed("logs", "spinner").stdout) > 2
+
+
+def test_the_cgroup_finds_a_process_that_hid_from_a_killed_supervisor(shed):
+    shed.submit("hider", "(env -i setsid sleep 600 & echo $! $PPID > hidden); sleep 600")
+    hidden, supervisor = map(int, shed.read("hidden").split())
+    shed.until("hider", "Running")
+
+    os.kill(supervisor, 9)
+
+    shed.until("hider", "Failed", outcome="Lost")
+    eventually(lambda: not is_alive(hidden))
