@@ -31,7 +31,7 @@ def operator(cluster):
 @contextmanager
 def kueue(binary, tree, cluster):
     cluster.kubectl("create", "-f", tree / "config/components/crd/bases")
-    cluster.kubectl("wait", "--for=condition=Established", "crd", "--all")
+    cluster.await_definitions()
     log = cluster.folder / "kueue.log"
     with log.open("w") as errors, subprocess.Popen([binary, "--kubeconfig", cluster.kubeconfig], stderr=errors) as peer:
         try:

@@ -79,7 +79,7 @@ class KubectlUsers(Users):
 @pytest.mark.timeout(900 + 60 * KILLS)
 def test_killing_the_operator_amid_any_work_loses_repeats_and_leaks_nothing(cluster, tmp_path):
     kubeconfig, lab, chance = install_for_outside(cluster), Lab(cluster), random.Random(SEED)
-    cluster.kubectl("wait", "--for=condition=Established", "crd", "--all")
+    cluster.await_definitions()
     for team in TEAMS:
         lab.queue(team, 2)
     users = KubectlUsers(lab, tmp_path, chance)

@@ -296,7 +296,7 @@ def pods_of(cluster, attempt, count):
 def test_a_gang_handed_to_coscheduling_is_not_pinned_and_is_still_ours_to_preempt(cluster, admin):
     """The default scheduler binds the pods, and knows nothing of their group."""
     cluster.apply(stand_in_for(POD_GROUPS["coscheduling"], scheduleTimeoutSeconds={"type": "integer"}))
-    cluster.kubectl("wait", "--for=condition=Established", "crd", "--all")
+    cluster.await_definitions()
     job = job_of("handed", FOREVER, "grouped", numNodes=2, resourcesPerNode={"limits": {keys.GPU: 4}})
 
     assert "podGroupPolicy" not in admin.apply(runtime_with("grouped", coscheduling={}), job).stderr

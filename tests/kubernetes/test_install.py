@@ -26,7 +26,7 @@ def manifests(*options):
 def cluster(tmp_path_factory):
     with started(tmp_path_factory.mktemp("fresh")) as cluster:
         cluster.kubectl("apply", "-f", "-", input=manifests())
-        cluster.kubectl("wait", "--for=condition=Established", "crd", "--all")
+        cluster.await_definitions()
         cluster.kubectl("create", "rolebinding", "team", "--clusterrole=edit", "--user=ada", "--user=bob")
         cluster.kubectl("create", "clusterrolebinding", "team", "--clusterrole=trainshed-observer", "--user=ada")
         # Roles are aggregated, and policies compiled, a moment after they are stored.

@@ -195,12 +195,12 @@ def older_versions(cluster, definitions):
             "schema": {"openAPIV3Schema": schema.openapi(kind, version)},
         }
         cluster.apply(definition)
-    cluster.kubectl("wait", "--for=condition=Established", "crd", *names)
+    cluster.await_definitions()
     cluster.kubectl("api-resources")  # kubectl keeps the versions that it last saw, until it is asked for this.
     yield
     cluster.kubectl("delete", "crd", *names)
     cluster.apply(*definitions.values())
-    cluster.kubectl("wait", "--for=condition=Established", "crd", *names)
+    cluster.await_definitions()
     cluster.kubectl("api-resources")
 
 

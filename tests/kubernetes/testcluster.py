@@ -16,6 +16,7 @@ from pathlib import Path
 import httpx
 import psutil
 
+from tests.shed import eventually
 from trainshed.cluster.kubernetes import credentials
 
 SCRIPT = Path(__file__).parents[2] / "scripts" / "testcluster"
@@ -39,6 +40,14 @@ class Cluster:
 
     def get(self, *arguments):
         return json.loads(self.kubectl("get", *arguments, "-o", "json").stdout)
+
+    def await_definitions(self):
+        """`kubectl wait` fails outright on a CRD that has no conditions yet."""
+
+        def is_served(crd):
+            return any(c["type"] == "Established" and c["status"] == "True" for c in crd["status"]["conditions"] or ())
+
+        eventually(lambda: all(map(is_served, self.get("crd")["items"])), "the CRDs")
 
     def listed(self, kind, selector, namespace=""):
         """For polling. A kubectl for each look would take the processor from the pods that it waits for."""
