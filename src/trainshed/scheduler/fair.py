@@ -1,20 +1,16 @@
 """Preemption under fair sharing: the highest share gives way first."""
 
 import heapq
-from bisect import bisect_left
-from collections.abc import Callable, Container, Iterator, Sequence
-from itertools import chain, filterfalse
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from itertools import chain, filterfalse, takewhile
+from math import inf, nextafter
 
 from trainshed.scheduler.effects import Rule
 from trainshed.scheduler.preemptor import Pass, Preemptor, allows, reach
-from trainshed.scheduler.queues import ClusterQueue
+from trainshed.scheduler.queues import ClusterQueue, Exposure, exposure
 from trainshed.scheduler.quota import NO_SHARE, Account, Share, Usage
 from trainshed.scheduler.specs import FairStrategy, Preempt
-from trainshed.scheduler.workloads import Phase, Rank, Workload
-
-Turn = tuple[bool, bool, Rank]
-Field = dict[Account | None, list[tuple[bool, float, Turn, Workload]]]
-"""The next candidate of each queue. Those of one cohort are in a heap, the highest share first."""
+from trainshed.scheduler.workloads import Workload
 
 
 def passes(preemptor: Preemptor, strategies: Sequence[FairStrategy]) -> Iterator[Pass]:
@@ -24,6 +20,8 @@ def passes(preemptor: Preemptor, strategies: Sequence[FairStrategy]) -> Iterator
 
 def share_with(account: Account, queue: ClusterQueue, usage: Usage, sign: int = 1) -> Share:
     """An account's share if a queue under it used that much more, or with `sign` -1 less."""
+    if account is queue:
+        return queue.share(usage, sign)
     queue.charge(usage, sign)
     share = account.share()
     queue.charge(usage, -sign)
@@ -32,7 +30,7 @@ def share_with(account: Account, queue: ClusterQueue, usage: Usage, sign: int = 
 
 def least_share(queue: ClusterQueue, usage: Usage, freed: Usage) -> Share:
     """A preemptor's queue's, if all of its victims in that queue went."""
-    return share_with(queue, queue, {cell: usage.get(cell, 0) - freed.get(cell, 0) for cell in {**freed, **usage}})
+    return queue.share({cell: usage.get(cell, 0) - freed.get(cell, 0) for cell in {**freed, **usage}})
 
 
 def _passes(strategy: FairStrategy, preemptor: Share, before: Share, after: Share) -> bool:
@@ -48,9 +46,13 @@ class FairPass:
         """Within its own quota, it takes from borrowers whatever the shares."""
         self.flat = queue.tree.root.height == 1
         """If so, a victim in another queue lowers no share but that queue's."""
-        self.targets = [queue]
-        if queue.spec.preemption.reclaim is not Preempt.NEVER:
-            self.targets += [q for q in self._borrowers() if q is not queue and q.over(preemptor.cells)]
+        self._lowest = NO_SHARE
+        """A queue with less of a share is safe, whichever of its own victims the preemptor takes."""
+        if self.flat and not self.reclaims:
+            self._lowest = least_share(queue, preemptor.usage, {c: preemptor.own_victims(c) for c in queue.used})
+            if len(preemptor.short) <= 1 and len(+queue.tree.lent) == 1:
+                # Every victim then lowers its queue's share, so an equal share is safe too.
+                self._lowest = self._lowest[0], nextafter(self._lowest[1], inf)
         self._shares: dict[Account, Share] = {}
 
     def fits(self) -> bool:
@@ -60,7 +62,7 @@ class FairPass:
         """With the preemptor counted in."""
         return share_with(account, self.queue, self.preemptor.usage) if account in self.queue.path else account.share()
 
-    def _remembered_share(self, account: Account) -> Share:
+    def remembered_share(self, account: Account) -> Share:
         if account not in self._shares:
             self._shares[account] = self._share(account)
         return self._shares[account]
@@ -72,12 +74,27 @@ class FairPass:
 
     def candidates(self) -> Iterator[Workload]:
         def from_the_top(queue: ClusterQueue) -> tuple[list[Share], bool]:
-            return [self._remembered_share(account) for account in reversed(queue.path)], queue is not self.queue
+            return [self.remembered_share(account) for account in reversed(queue.path)], queue is not self.queue
 
         self._shares.clear()
-        legal = (queue for queue in self.targets if not self._outshares(queue))
-        for queue in sorted(legal, key=from_the_top, reverse=True):
+        cohorts = (takewhile(self._could_give, (queue for _, queue in each)) for each in self._rivals().values())
+        for queue in heapq.merge(*cohorts, [self.queue], key=from_the_top, reverse=True):
             yield from self._of(queue)
+
+    def _rivals(self) -> dict[Account, Iterator[tuple[Exposure, ClusterQueue]]]:
+        """By cohort, the other queues that may hold victims. Most searches end before they have seen many."""
+        if self.queue.spec.preemption.reclaim is Preempt.NEVER:
+            return {}
+        tree, cells = self.queue.tree, self.preemptor.cells
+
+        def among(borrowers: list[tuple[Exposure, ClusterQueue]]) -> Iterator[tuple[Exposure, ClusterQueue]]:
+            for place, other in borrowers:
+                if tree.shares[other] < self._lowest:
+                    return
+                if other is not self.queue and other.over(cells):
+                    yield place, other
+
+        return {cohort: among(borrowers) for cohort, borrowers in tree.by_share.items()}
 
     def rule(self, victim: Workload) -> Rule | None:
         if victim.queue is not self.queue and not (
@@ -87,12 +104,12 @@ class FairPass:
             return None
         return self._rule(victim, self.strategies, self._share)
 
-    def _outshares(self, other: ClusterQueue) -> bool:
-        """Whether the preemptor's share is too high for it to take anything from that queue."""
+    def _could_give(self, other: ClusterQueue) -> bool:
+        """Unless the preemptor's share is too high for it to take anything from that queue."""
         if self.reclaims or other is self.queue:
-            return False
-        share = self._remembered_share
-        return share(self.queue.below(other)[-1]) > share(other.below(self.queue)[-1])
+            return True
+        share = self.remembered_share
+        return share(self.queue.below(other)[-1]) <= share(other.below(self.queue)[-1])
 
     def _rule(
         self, victim: Workload, strategies: Sequence[FairStrategy], share: Callable[[Account], Share]
@@ -112,70 +129,36 @@ class FairPass:
 
     def victims(self, gone: Container[Workload]) -> Iterator[tuple[Workload, Rule]]:
         self._shares.clear()
-        rest = {queue: filterfalse(gone.__contains__, self._of(queue)) for queue in self.targets}
-        firsts: Field = {}
-        for others in rest.values():
-            self._enter(firsts, next(others, None))
+        firsts = _Field(self, lambda queue: filterfalse(gone.__contains__, self._of(queue)), self._rivals())
+        firsts.enter(self.queue)
         refused: dict[ClusterQueue, Workload] = {}
-        while first := self._take(firsts):
+        while first := firsts.take():
             target = first.queue
-            if self.flat and self._outshares(target):
+            if self.flat and not self._could_give(target):
                 break
             spared: list[Usage] = []
-            for victim in chain([first], rest[target]):
+            for victim in chain([first], firsts.rest[target]):
                 if victim.usage in spared:  # Nothing else about a victim bears on the shares.
                     continue
-                if rule := self._rule(victim, self.strategies[:1], self._remembered_share):
+                if rule := self._rule(victim, self.strategies[:1], self.remembered_share):
                     yield victim, rule
                     self._forget(target)
-                    self._enter(firsts, next(rest[target], None))
+                    firsts.enter(target)
                     break
                 refused.setdefault(target, victim)
                 spared.append(victim.usage)
         # Kueue's second round tests the initial share, whichever strategy is listed second.
-        seconds: Field = {}
-        for victim in refused.values() if len(self.strategies) > 1 else ():
-            self._enter(seconds, victim)
-        while second := self._take(seconds):
-            if rule := self._rule(second, [FairStrategy.INITIAL_SHARE], self._remembered_share):
+        seconds = _Field(self, lambda queue: iter([refused[queue]]), {})
+        for queue in refused if len(self.strategies) > 1 else ():
+            seconds.enter(queue)
+        while second := seconds.take():
+            if rule := self._rule(second, [FairStrategy.INITIAL_SHARE], self.remembered_share):
                 yield second, rule
                 self._forget(second.queue)
-
-    def _borrowers(self) -> list[ClusterQueue]:
-        """Leave out the queues whose share is too low already, whichever of its own victims the preemptor takes."""
-        queue, tree, lowest = self.queue, self.queue.tree, NO_SHARE
-        if self.flat and not self.reclaims:
-            lowest = least_share(queue, self.preemptor.usage, {c: self.preemptor.own_victims(c) for c in queue.used})
-        return [other for _, _, other in tree.by_share[bisect_left(tree.by_share, (lowest,)) :]]
 
     def _forget(self, queue: ClusterQueue) -> None:
         for account in queue.path:
             self._shares.pop(account, None)
-
-    def _enter(self, field: Field, victim: Workload | None) -> None:
-        if victim and self._in_play(victim.queue):
-            unbounded, share = self._remembered_share(victim.queue)
-            entrants = field.setdefault(victim.queue.parent, [])
-            heapq.heappush(entrants, (not unbounded, -share, self._turn(victim), victim))
-
-    def _in_play(self, account: Account) -> bool:
-        return account in self.queue.path or bool(self._remembered_share(account)[1]) or account.borrowing
-
-    def _take(self, field: Field) -> Workload | None:
-        """Descend by the highest share. On a tie a cohort goes first, and then the queue with the first victim."""
-        firsts = (entrants[0][-1] for entrants in field.values() if entrants)
-        queues = [victim.queue for victim in firsts if all(map(self._in_play, victim.queue.path[1:]))]
-        depth = 1
-        while len(queues) > 1:
-            depth += 1
-            highest = max(self._remembered_share(queue.path[-depth]) for queue in queues)
-            queues = [queue for queue in queues if self._remembered_share(queue.path[-depth]) == highest]
-            if cohort := next((queue.path[-depth] for queue in queues if len(queue.path) > depth), None):
-                queues = [queue for queue in queues if cohort in queue.path]
-        return heapq.heappop(field[queues[0].parent])[-1] if queues else None
-
-    def _turn(self, victim: Workload) -> Turn:
-        return victim.phase is not Phase.PROMISED, victim.queue is self.queue, victim.victim_rank()
 
     def objection(self, victims: Sequence[Workload]) -> Workload | None:
         """One that could then preempt the preemptor in turn. Kueue checks shares only along the way, and so loops."""
@@ -189,3 +172,68 @@ class FairPass:
         returning = share_with(theirs.below(self.queue)[-1], theirs, victim.usage)
         before = self._share(ours)
         return before[1] > 0 and any(_passes(s, returning, before, ours.share()) for s in self.strategies)
+
+
+class _Field:
+    """The next candidate of each queue. Those of one cohort are in a heap, which a queue joins when its turn nears."""
+
+    def __init__(
+        self,
+        search: FairPass,
+        candidates: Callable[[ClusterQueue], Iterator[Workload]],
+        to_come: Mapping[Account, Iterator[tuple[Exposure, ClusterQueue]]],
+    ) -> None:
+        self.rest: dict[ClusterQueue, Iterator[Workload]] = {}
+        self._own, self._share, self._candidates, self._to_come = (
+            search.queue,
+            search.remembered_share,
+            candidates,
+            to_come,
+        )
+        self._heaps: dict[Account | None, list[tuple[Exposure, Workload | ClusterQueue]]] = {}
+        """A queue stands in for its first candidate, which can come no earlier."""
+        for cohort in to_come:
+            self._announce(cohort)
+
+    def enter(self, queue: ClusterQueue) -> None:
+        """Its next candidate."""
+        if queue not in self.rest:
+            self.rest[queue] = self._candidates(queue)
+        if (victim := next(self.rest[queue], None)) and self._in_play(queue):
+            place = exposure(self._share(queue), victim, own=queue is self._own)
+            heapq.heappush(self._heaps.setdefault(queue.parent, []), (place, victim))
+
+    def take(self) -> Workload | None:
+        """Descend by the highest share. On a tie a cohort goes first, and then the queue with the first victim."""
+        firsts = filter(None, map(self._first, self._heaps.values()))
+        queues = [victim.queue for victim in firsts if all(map(self._in_play, victim.queue.path[1:]))]
+        depth = 1
+        while len(queues) > 1:
+            depth += 1
+            highest = max(self._share(queue.path[-depth]) for queue in queues)
+            queues = [queue for queue in queues if self._share(queue.path[-depth]) == highest]
+            if cohort := next((queue.path[-depth] for queue in queues if len(queue.path) > depth), None):
+                queues = [queue for queue in queues if cohort in queue.path]
+        if not queues:
+            return None
+        _, victim = heapq.heappop(self._heaps[queues[0].parent])
+        assert isinstance(victim, Workload)
+        return victim
+
+    def _first(self, heap: list[tuple[Exposure, Workload | ClusterQueue]]) -> Workload | None:
+        while heap:
+            _, first = heap[0]
+            if isinstance(first, Workload):
+                return first
+            heapq.heappop(heap)
+            assert first.parent
+            self.enter(first)
+            self._announce(first.parent)
+        return None
+
+    def _announce(self, cohort: Account) -> None:
+        if entry := next(self._to_come[cohort], None):
+            heapq.heappush(self._heaps.setdefault(cohort, []), entry)
+
+    def _in_play(self, account: Account) -> bool:
+        return account in self._own.path or bool(self._share(account)[1]) or account.borrowing

@@ -3,13 +3,13 @@
 import heapq
 from bisect import bisect_left, insort
 from collections.abc import Iterable, Iterator
-from itertools import count, takewhile
+from itertools import count
 from operator import itemgetter
 
 from trainshed.scheduler.lines import Shape
-from trainshed.scheduler.needs import Need, Room, Turn
+from trainshed.scheduler.needs import Need, Prey, Room, Turn
 from trainshed.scheduler.nodes import Node, Nodes
-from trainshed.scheduler.queues import Tree
+from trainshed.scheduler.queues import ClusterQueue, Tree
 
 _TURN = itemgetter(0)
 
@@ -36,8 +36,9 @@ class Files:
         self._by_tree: dict[Tree, dict[Need, File]] = {}
         self._short_of_nodes: dict[File, None] = {}
         """Those that may have their quota already."""
-        self._changed: dict[Node, int] = {}
-        """The moment at which each node last changed for the better, oldest first."""
+        self._changed: dict[Node | ClusterQueue, int] = {}
+        """When each node last changed for the better, or a queue's workloads became easier victims; oldest first."""
+        self._tidy_at = 0
         self._moments = count()
         self._open: list[tuple[Turn, int, File]] = []
 
@@ -79,12 +80,13 @@ class Files:
             if not known:
                 del self._by_tree[file.need.tree]
 
-    def note_changed(self, nodes: Iterable[Node]) -> None:
-        for node in nodes:
-            self._changed.pop(node, None)
-            self._changed[node] = next(self._moments)
-        if len(self._changed) > 2 * len(self._nodes.by_name):
-            self._changed = {node: moment for node, moment in self._changed.items() if node.exists}
+    def note_changed(self, changed: Iterable[Node | ClusterQueue]) -> None:
+        for each in changed:
+            self._changed.pop(each, None)
+            self._changed[each] = next(self._moments)
+        if len(self._changed) > self._tidy_at:
+            self._changed = {each: moment for each, moment in self._changed.items() if _still_matters(each)}
+            self._tidy_at = 2 * len(self._changed)
 
     def sweep(self, trees: Iterable[Tree], *, nodes: bool) -> None:
         """Open the files of trees that have more quota, and if `nodes` have more room, those that lack only that."""
@@ -141,10 +143,20 @@ class Files:
             return True
         if isinstance(need, Room):
             return need.has_nodes(self._nodes)
-        if any(map(need.met_by, self._changed_since(file.seen))):
+        if any(map(need.met_by, self._changed_since(file.seen, need))):
             return True
         file.seen = next(self._moments)
         return False
 
-    def _changed_since(self, moment: int) -> Iterator[Node]:
-        return takewhile(lambda node: self._changed[node] > moment, reversed(self._changed))
+    def _changed_since(self, since: int, need: Prey) -> Iterator[Node]:
+        for each, moment in reversed(self._changed.items()):
+            if moment <= since:
+                return
+            if isinstance(each, Node):
+                yield each
+            elif need.exposes(each):
+                yield from {node: None for holder in each.holders for node in holder.nodes}
+
+
+def _still_matters(changed: Node | ClusterQueue) -> bool:
+    return changed.exists if isinstance(changed, Node) else bool(changed.holders)

@@ -99,13 +99,13 @@ class Prey(Struct, frozen=True):
         free = node.planned
         for tenant in node.tenants:
             queue, priority = tenant.queue, tenant.spec.priority
-            exposed = priority < own_reach if queue is own else priority < self.reach and self._exposes(queue)
+            exposed = priority < own_reach if queue is own else priority < self.reach and self.exposes(queue)
             if exposed and tenant.phase is not Phase.EVICTING:
                 free = dict(free)
                 add(free, node.held_by(tenant), 1)
         return any(room(free, request) for request in self.pods)
 
-    def _exposes(self, queue: ClusterQueue) -> bool:
+    def exposes(self, queue: ClusterQueue) -> bool:
         share = self.tree.shares.get(queue)
         return share is not None and (self.node_share is None or self.node_share < share)
 

@@ -14,10 +14,17 @@ from trainshed.scheduler.lines import Line, Shape
 from trainshed.scheduler.quota import NO_SHARE, Account, Share
 from trainshed.scheduler.reasons import QueueInactive
 from trainshed.scheduler.specs import Cell, ClusterQueueSpec, LocalQueueSpec, WorkloadSpec
-from trainshed.scheduler.workloads import Rank, Workload
+from trainshed.scheduler.workloads import Phase, Rank, Workload
 
 NOBODY, ANYBODY = -(2**63), 2**63
 """Bounds for a *reach*: the priority that a workload's victims must be below."""
+
+Exposure = tuple[bool, float, bool, bool, Rank]
+
+
+def exposure(share: Share, victim: Workload, *, own: bool = False) -> Exposure:
+    """The order of victims in one cohort under fair sharing. `own` is for those in the preemptor's queue."""
+    return not share[0], -share[1], victim.phase is not Phase.PROMISED, own, victim.victim_rank()
 
 
 class ByPriority:
@@ -114,38 +121,52 @@ class Tree:
         """All the usage of the queues that borrow: no preemption across queues can free more."""
         self.lowest_priority = ANYBODY
         """In that usage."""
+        self.lent: Counter[Cell] = Counter()
+        """How many queues borrow each cell."""
         self.shares: dict[ClusterQueue, Share] = {}
         """Of the queues that borrow."""
-        self.by_share: list[tuple[Share, str, ClusterQueue]] = []
+        self.by_share: dict[Account, list[tuple[Exposure, ClusterQueue]]] = {}
+        """Those queues by cohort, each with the earliest place that a victim of it could have."""
         self.highest_share = NO_SHARE
         self._borrowers: list[tuple[Rank, ClusterQueue]] = []
-        self._indexed: dict[ClusterQueue, tuple[Rank | None, list[tuple[Cell, int, int]]]] = {}
+        self._indexed: dict[ClusterQueue, tuple[Rank | None, Exposure, list[tuple[Cell, int, int]], list[Cell]]] = {}
 
     def index_borrowers(self) -> None:
         """Catch up with the planned book, which must hold no what-if."""
         if not self.stale:
             return
         for queue in self.stale:
-            if share := self.shares.pop(queue, None):
-                del self.by_share[bisect_left(self.by_share, (share, queue.name))]
-            first, entries = self._indexed.pop(queue, (None, []))
-            if first:
-                del self._borrowers[bisect_left(self._borrowers, (first,))]
-            for cell, priority, amount in entries:
-                self.borrowed.add(cell, priority, -amount)
+            if queue.parent and queue in self.shares:
+                self._unindex(queue, self.by_share[queue.parent])
             if queue.parent and not queue.inactive and queue.borrowing:
-                first = queue.running[0].victim_rank() if queue.running else None
-                entries = queue.by_priority.entries()
-                self._indexed[queue] = first, entries
-                self.shares[queue] = share = queue.share()
-                insort(self.by_share, (share, queue.name, queue))
-                if first:
-                    insort(self._borrowers, (first, queue))
-                for entry in entries:
-                    self.borrowed.add(*entry)
+                self._index(queue, self.by_share.setdefault(queue.parent, []))
         self.stale.clear()
         self.lowest_priority = min((min(held) for held in self.borrowed.cells.values() if held), default=ANYBODY)
-        self.highest_share = self.by_share[-1][0] if self.by_share else NO_SHARE
+        self.highest_share = max((self.shares[each[0][1]] for each in self.by_share.values() if each), default=NO_SHARE)
+
+    def _index(self, queue: ClusterQueue, siblings: list[tuple[Exposure, ClusterQueue]]) -> None:
+        first = queue.running[0].victim_rank() if queue.running else None
+        self.shares[queue] = share = queue.share()
+        place = exposure(share, min(queue.promised, key=Workload.victim_rank) if queue.promised else queue.running[0])
+        entries = queue.by_priority.entries()
+        over = [cell for cell in queue.used if queue.unused(cell) < 0]
+        self._indexed[queue] = first, place, entries, over
+        self.lent.update(over)
+        insort(siblings, (place, queue))
+        if first:
+            insort(self._borrowers, (first, queue))
+        for entry in entries:
+            self.borrowed.add(*entry)
+
+    def _unindex(self, queue: ClusterQueue, siblings: list[tuple[Exposure, ClusterQueue]]) -> None:
+        del self.shares[queue]
+        first, place, entries, over = self._indexed.pop(queue)
+        self.lent.subtract(over)
+        del siblings[bisect_left(siblings, (place,))]
+        if first:
+            del self._borrowers[bisect_left(self._borrowers, (first,))]
+        for cell, priority, amount in entries:
+            self.borrowed.add(cell, priority, -amount)
 
     def borrowing_workloads(self, reach: int, wanted: Callable[[ClusterQueue], bool]) -> Iterator[Workload]:
         """The running workloads of borrowing queues in victim order, each queue's for as long as it is `wanted`.

@@ -19,6 +19,7 @@ Share = tuple[bool, float]
 NO_SHARE: Share = (False, 0.0)
 
 PLANNED, PRESENT = 0, 1
+_NOTHING: Usage = {}
 
 
 class Account:
@@ -153,13 +154,16 @@ class Account:
                 return self.path[:depth]
         return self.path
 
-    def share(self) -> Share:
-        """Its dominant resource share: thousandths of what its parent can lend, over its weight."""
+    def share(self, more: Usage = _NOTHING, sign: int = 1) -> Share:
+        """Its dominant resource share: thousandths of what its parent can lend, over its weight.
+
+        As it would be with `more` in use, or with `sign` -1 that much less.
+        """
         if self.parent is None:
             return NO_SHARE
         borrowed: dict[str, int] = {}
         for cell, quota in self.quota.items():
-            if (excess := self.used.get(cell, 0) - quota) > 0:
+            if (excess := self.used.get(cell, 0) + sign * more.get(cell, 0) - quota) > 0:
                 borrowed[cell.resource] = borrowed.get(cell.resource, 0) + excess
         ratio = 0.0
         for resource, amount in borrowed.items():

@@ -160,7 +160,7 @@ class Wakeups:
             share = queue.tree.shares.get(queue)
             if share and (before is None or (self.settings.fair_sharing and share > before)):
                 # Its workloads may have become victims.
-                self._files.note_changed(node for holder in queue.holders for node in holder.nodes)
+                self._files.note_changed([queue])
             for shape in queue.line.shapes.values():
                 if shape in self._grounds and self._outdated(shape):
                     self._unfiled[shape] = None
