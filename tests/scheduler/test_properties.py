@@ -244,7 +244,7 @@ def has_nodes(world, spec, admission, others):
     return max(room.values(), default=0) >= assigned.count
 
 
-@pytest.mark.parametrize("seed", range(SEEDS))
+@pytest.mark.parametrize("seed", sorted({*range(SEEDS), 783}))  # A reservation ends in the cycle that it holds a job.
 def test_invariants_hold_after_every_event(seed):
     chaos = Chaos(seed)
     for _ in range(100):
@@ -255,7 +255,7 @@ def test_invariants_hold_after_every_event(seed):
     assert not chaos.world.evicting, "evictions do not end"
 
 
-@pytest.mark.parametrize("seed", range(SEEDS // 6))
+@pytest.mark.parametrize("seed", sorted({*range(SEEDS // 6), 93}))  # An eviction frees quota that is never lent.
 def test_s9_nothing_that_could_start_is_left_waiting_in_a_crowd(seed):
     chaos = Chaos(seed, crowd=2)
     for _ in range(60):

@@ -402,3 +402,19 @@ def test_a_long_line_s_estimates_follow_changes_within_half_a_minute():
     cluster.wait(31)
 
     assert cluster.scheduler.estimates()["job59"] == before - 1000
+
+
+@pytest.mark.parametrize(
+    ("queue", "edit"), [("small", {"limits": specs.Limits(min_run_time=86400)}), ("large", {"preemption": PEACEFUL})]
+)
+def test_backfill_is_safe_once_an_edit_protects_it(queue, edit):
+    cluster = two_teams()
+    for name in ("x", "y"):
+        cluster.submit(name, "small", pods(1, 3))
+
+    cluster.edit_queue(queue, **edit)
+    cluster.finish("first")
+
+    assert cluster.running == {"x", "y"} and not cluster.evictions
+    cluster.finish("x", "y")
+    assert cluster.running == {"gang"}

@@ -45,6 +45,16 @@ class Head:
         self.planner = Planner(state, self.workload, shape.demand)
         self.outcome = self.planner.attempt(shape.resume)
         self.assignment = self.outcome.assignment
+        self.await_reservations()
+
+    def await_reservations(self) -> None:
+        for reservation in self.planner.held_by:
+            reservation.held[self.shape] = None
+
+    @property
+    def let_go(self) -> bool:
+        """A reservation that was in its way has ended or moved since it was planned."""
+        return any(self.shape not in reservation.held for reservation in self.planner.held_by)
 
     @property
     def reserves(self) -> bool:
@@ -156,6 +166,10 @@ class Cycle:
 
     def _refuse(self, head: Head, refusal: Refusal) -> None:
         shape, tree = head.shape, head.queue.tree
+        if head.let_go:
+            shape.resume, shape.tries = None, 0
+            self.progressed.add(tree)
+            return
         resume = head.assignment.resume
         if not shape.resume:
             shape.lacks, shape.short = set(), set()
@@ -171,8 +185,7 @@ class Cycle:
         else:
             # A scan that began in the middle has seen too few flavors to say why the workload waits.
             whole = head.planner.attempt() if shape.resume else refusal
-            for reservation in head.planner.held_by:
-                reservation.held[shape] = None
+            head.await_reservations()
             self._park(shape, (whole if isinstance(whole, Refusal) else refusal).decisive.wait, reserves=head.reserves)
             return
         self.unsettled.setdefault(tree, []).append(head)

@@ -111,6 +111,10 @@ class Reservation:
         if narrow and self.is_ahead_of(workload, queue) and self.could_evict(workload.spec, queue, {}):
             self.backfill[workload] = None
 
+    def note_edits(self) -> None:
+        """Queues have changed, and may now protect what they did not."""
+        self.backfill = {w: None for w in self.backfill if self.could_evict(w.spec, w.queue, {})}
+
     def note_stop(self, workload: Workload) -> None:
         self.backfill.pop(workload, None)
         if self.awaited.pop(workload, None) and not self.awaited:

@@ -53,6 +53,8 @@ def _relink(state: State) -> None:
     for queue in queues:
         state.wakeups.stirred.pop(queue.tree, None)
     state.hierarchy.relink(queues, cohorts)
+    for queue in filter(state.reservations.__contains__, queues):
+        state.reservations[queue].note_edits()
     edited += [queue for queue, before in zip(queues, was_inactive, strict=True) if queue.inactive != before]
     for queue in edited:
         for shape in list(queue.line.shapes.values()):

@@ -145,8 +145,8 @@ class State:
     def mark_evicting(self, workload: Workload, preemptor: str | None) -> None:
         self._move(workload, Phase.EVICTING)
         workload.evicted_for = preemptor
-        if self.promised:
-            # Its room can now stand behind a promise, in place of room that is free already.
+        if self.promised or workload.queue.kept:
+            # Its room can now stand behind a promise, or in for a loan, in place of room that is free already.
             self.wakeups.freed(workload.queue, workload.nodes)
         self.set_timer(workload)
 
