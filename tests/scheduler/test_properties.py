@@ -244,7 +244,8 @@ def has_nodes(world, spec, admission, others):
     return max(room.values(), default=0) >= assigned.count
 
 
-@pytest.mark.parametrize("seed", sorted({*range(SEEDS), 783}))  # A reservation ends in the cycle that it holds a job.
+# In 783 a reservation ends in the cycle in which it holds a job. In 2591 a gang's only pods left are its launcher's.
+@pytest.mark.parametrize("seed", sorted({*range(SEEDS), 783, 2591}))
 def test_invariants_hold_after_every_event(seed):
     chaos = Chaos(seed)
     for _ in range(100):

@@ -194,9 +194,9 @@ def wants(shape: Shape, gpu: str, *, exact: bool) -> Wants:
     def rounded(request: Request) -> Request:
         return tuple((r, v if exact or r == gpu else 1 << (v.bit_length() - 1)) for r, v in request)
 
-    def weight(unit: tuple[int, ...]) -> tuple[bool, int]:
+    def weight(unit: tuple[int, ...]) -> tuple[bool, int, bool]:
         short = any(cell.resource in demand.totals[index] for index in unit for cell in shape.short)
-        return short, sum(demand.totals[index].get(gpu, 0) for index in unit)
+        return short, sum(demand.totals[index].get(gpu, 0) for index in unit), any(demand.counts[n] for n in unit)
 
     unit = max((slot.pod_sets for slot in demand.slots), key=weight, default=(0,))
     ways = []
