@@ -1,7 +1,5 @@
 """What scheduling does outside the cycle: keeping promises, stopping gangs, and reporting who waits."""
 
-from collections.abc import Iterable
-
 from trainshed.scheduler.cycle import carry_out
 from trainshed.scheduler.effects import Cause, Deactivated, Disabled, Drained, Evict, OutOfTime, Reclaimed, Waiting
 from trainshed.scheduler.planning import Plan, Planner
@@ -67,16 +65,14 @@ def keep_promises(state: State) -> None:
         return
     awaited = {victim.evicted_for for victim in state.evicting}
     # Room that victims have left goes to the preemptor that they left it for.
-    promised = sorted(state.promised, key=lambda workload: (workload.uid in awaited, workload.rank))
-    # One large victim can stand behind dozens of promises, too many to plan again whenever any job ends.
-    settled = _left_over(w for w in promised if not w.entitled and state.wakeups.crowded(w.queue.tree))
-    for workload in promised:
-        has_room = _has_room(workload)
-        if not workload.entitled and (workload.queue.tree in trees or (trees and workload.nodes)):
-            # Nobody was evicted for it, so it competes for the freed room like any other.
-            if has_room or workload not in settled:
+    for workload in sorted(state.promised, key=lambda workload: (workload.uid in awaited, workload.rank)):
+        tree = workload.queue.tree
+        if not workload.entitled and (tree in trees or (trees and workload.nodes)):
+            # Nobody was evicted for it, so it competes for the freed room like any other. In a crowd, one large victim
+            # stands behind dozens of these: too many to plan again whenever a job ends, so each awaits its own room.
+            if not state.wakeups.crowded(tree) or _has_room(workload):
                 state.release(workload)
-        elif has_room:
+        elif _has_room(workload):
             state.start(workload, workload.admission)
             state.wakeups.stir(workload.queue)
     state.vacated.clear()
@@ -93,20 +89,6 @@ def _restore_promises(state: State) -> None:
                 carry_out(state, planner, plan)
         if workload.phase is Phase.WAITING:
             workload.entitled = False
-
-
-def _left_over(workloads: Iterable[Workload]) -> set[Workload]:
-    """Those that would get none of the quota that is free now, if they took it in turn."""
-    served, unserved = [], set()
-    for workload in workloads:
-        if workload.queue.fits(workload.usage, PRESENT):
-            workload.queue.charge(workload.usage, 1, PRESENT)
-            served.append(workload)
-        else:
-            unserved.add(workload)
-    for workload in served:
-        workload.queue.charge(workload.usage, -1, PRESENT)
-    return unserved
 
 
 def _has_room(workload: Workload) -> bool:
