@@ -1,5 +1,8 @@
 """What a researcher reads in `why`, in a dry run, and when a job is refused."""
 
+import asyncio
+from itertools import pairwise
+
 import msgspec
 import pytest
 
@@ -228,3 +231,15 @@ async def test_feasibility_sees_a_transaction_and_its_rollback(lab):
         assert feasibility.check(wish) is None
 
     assert "There is no queue vision" in feasibility.check(wish)
+
+
+async def test_jobs_start_while_a_long_line_s_estimates_are_worked_out(lab):
+    await lab.start(made_by_the_command(vision=8))
+    await lab.apply(*(job(f"job-{n:03}", "vision", 8, maximumExecutionTimeSeconds=600) for n in range(200)))
+    finishing = asyncio.create_task(lab.finish("job-000"))
+
+    starts = sorted((await lab.controller.estimates()).values())
+
+    assert lab.running == {"job-001"}
+    assert {later - earlier for earlier, later in pairwise(starts)} == {600}
+    await finishing

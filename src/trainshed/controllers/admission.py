@@ -74,10 +74,18 @@ class AdmissionController:
         told = explanation.waiting(outlook, speaker, self._priority_values())
         return explanation.with_estimate(told, speaker, self._scheduler.estimates)
 
-    def estimates(self) -> Mapping[str, int | None]:
-        """When the Workloads that wait should start, by uid."""
+    async def prepare_why(self, workload: Json | None) -> None:
+        """Most of `why` is the estimated start. Call this first where others should not have to wait for that."""
+        if workload and status.is_waiting(workload):
+            await self.estimates(uid_of(workload))
+
+    async def estimates(self, uid: str | None = None) -> Mapping[str, int | None]:
+        """When the Workloads that wait should start, by uid. Others get their turn while one or all are worked out."""
         self._ledger.catch_up()
-        return self._scheduler.estimates()
+        estimates = self._scheduler.estimates()
+        for _ in estimates.steps(uid):
+            await asyncio.sleep(0)
+        return estimates
 
     def preview(self, workload: Json) -> Explanation:
         """What would happen to a Workload that is not stored, if it were submitted now."""

@@ -5,7 +5,7 @@ from msgspec import structs
 from trainshed.scheduler import explain, intake, reserving, scaling, status, upkeep
 from trainshed.scheduler.cycle import Cycle
 from trainshed.scheduler.effects import Effect
-from trainshed.scheduler.estimates import MANY, Estimates, estimate
+from trainshed.scheduler.estimates import Estimates
 from trainshed.scheduler.events import Event, TimePassed
 from trainshed.scheduler.flavors import Demand
 from trainshed.scheduler.fleets import Fleet, Scaling
@@ -27,9 +27,8 @@ class Scheduler:
         self._idle = IdleCluster(self._state.settings)
         self._forecast: Forecast | None = None
         """Kept until something changes, because `why` is asked of every workload in line."""
-        self._estimates: tuple[int, Estimates] | None = None
-        """With when they were made. They are kept for half a minute: if few, only while nothing else changes."""
-        self._costly = False
+        self._estimates: Estimates | None = None
+        """They are kept for half a minute: if few, only while nothing else changes."""
 
     def handle(self, event: Event) -> None:
         """Take note of a change. Nothing is decided until `schedule`."""
@@ -111,13 +110,12 @@ class Scheduler:
     def estimates(self) -> Estimates:
         """When the workloads that wait should start, by time limits and reported progress."""
         state = self._caught_up()
-        if self._estimates is None or state.now > self._estimates[0] + 30:
-            made = estimate(state, Scheduler(state.settings))
-            self._estimates, self._costly = (state.now, made), sum(map(bool, made.values())) > MANY
-        return self._estimates[1]
+        if self._estimates is None or state.now > self._estimates.made_at + 30:
+            self._estimates = Estimates(state, Scheduler(state.settings))
+        return self._estimates
 
     def _forget_estimates(self) -> None:
-        if not self._costly:
+        if self._estimates is not None and not self._estimates.costly:
             self._estimates = None
 
     def never_fits(self, spec: WorkloadSpec) -> Reason | None:

@@ -1,7 +1,7 @@
 """When waiting workloads should start: a copy of the scheduler, run forward through the ends that are known."""
 
 import heapq
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from operator import attrgetter
 
 from msgspec import structs
@@ -12,9 +12,6 @@ from trainshed.scheduler.state import State
 from trainshed.scheduler.workloads import Phase, Workload
 lazy from trainshed.scheduler.core import Scheduler
 
-Estimates = dict[str, int | None]
-"""By uid. None if it waits for jobs whose ends are unknown. One that is left out was too costly to work out."""
-
 MANY = 50
 """More estimates than this take too long to work out again after every change."""
 MOST_WAITING = 300
@@ -23,20 +20,81 @@ MOST_PLACED = 3000
 _STEPS = 2000
 
 
-def estimate(state: State, blank: Scheduler) -> Estimates:
-    """It supposes that nothing more is submitted, and that a job with no limit and no report never ends."""
-    started = [workload for workload in state.workloads.values() if workload.started]
-    waiting = [workload for workload in state.workloads.values() if workload.pending]
-    ends = [(end, workload.uid, 0) for workload in started if (end := _end(workload, state.now)) is not None]
-    if not (ends and waiting):
-        return dict.fromkeys(workload.uid for workload in waiting)
-    if len(started) + len(state.nodes.by_name) + len(state.hierarchy.queues) > MOST_PLACED:
-        return {}
-    waiting = heapq.nsmallest(MOST_WAITING, waiting, key=attrgetter("rank"))
-    for event in _copy(state, started, waiting):
-        blank.handle(event)
-    starts = _run_forward(state, blank, sorted(ends))
-    return {workload.uid: starts.get(workload.uid) for workload in waiting}
+class Estimates(Mapping[str, int | None]):
+    """By uid. None if it waits for jobs whose ends are unknown. One that is left out would be too costly to work out.
+
+    They suppose that nothing more is submitted, and that a job with no limit and no report never ends. The copy is
+    made at once, and is run only as far as a look-up needs.
+    """
+
+    def __init__(self, state: State, blank: Scheduler) -> None:
+        self.made_at = state.now
+        self._run: Iterator[None] = iter(())
+        started = [workload for workload in state.workloads.values() if workload.started]
+        waiting = [workload for workload in state.workloads.values() if workload.pending]
+        ends = [(end, workload.uid, 0) for workload in started if (end := _end(workload, state.now)) is not None]
+        if ends:
+            too_large = len(started) + len(state.nodes.by_name) + len(state.hierarchy.queues) > MOST_PLACED
+            waiting = [] if too_large else heapq.nsmallest(MOST_WAITING, waiting, key=attrgetter("rank"))
+        self._starts: dict[str, int | None] = dict.fromkeys(workload.uid for workload in waiting)
+        self._most = len(waiting) if ends else 0
+        """How many starts it may come to."""
+        if self._most:
+            for event in _copy(state, started, waiting):
+                blank.handle(event)
+            stopping = {workload.uid for workload in state.evicting}
+            limits = {workload.uid: workload.time_left() for workload in (*started, *waiting)}
+            self._run = self._run_forward(blank, sorted(ends), stopping, limits)
+
+    def __len__(self) -> int:
+        return len(self._starts)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._starts)
+
+    def __getitem__(self, uid: str) -> int | None:
+        for _ in self.steps(uid):
+            pass
+        return self._starts[uid]
+
+    @property
+    def costly(self) -> bool:
+        return self._most > MANY
+
+    def steps(self, uid: str | None = None) -> Iterator[None]:
+        """Work out one start, or all, a little at a time. Several callers can take turns at it."""
+        while (uid is None or self._starts.get(uid, 0) is None) and next(self._run, False) is None:
+            yield
+
+    def _run_forward(
+        self, scheduler: Scheduler, ends: list[tuple[int, str, int]], stopping: set[str], limits: dict[str, int | None]
+    ) -> Iterator[None]:
+        """`ends` is a heap of the time, the uid, and how often the workload had been evicted when that was its end."""
+        now = self.made_at
+        evictions: dict[str, int] = {}
+        for _ in range(_STEPS):
+            while ends and ends[0][0] <= now:
+                _, uid, count = heapq.heappop(ends)
+                if count == evictions.get(uid, 0):
+                    evictions[uid] = count + 1
+                    stopped = not count and uid in stopping
+                    scheduler.handle(events.GangStopped(uid) if stopped else events.WorkloadFinished(uid))
+            for effect in scheduler.schedule():
+                if isinstance(effect, effects.Admit):
+                    if self._starts.get(effect.uid, 0) is None:
+                        self._starts[effect.uid] = now
+                    if (left := limits[effect.uid]) is not None:
+                        heapq.heappush(ends, (now + left, effect.uid, evictions.get(effect.uid, 0)))
+                elif isinstance(effect, effects.Evict):
+                    evictions[effect.uid] = evictions.get(effect.uid, 0) + 1
+                    scheduler.handle(events.GangStopped(effect.uid))
+            if not scheduler.busy:
+                if not ends:
+                    break
+                now = min(ends[0][0], scheduler.next_due() or ends[0][0])
+                scheduler.handle(events.TimePassed(now))
+            yield
+        self._most = sum(start is not None for start in self._starts.values())
 
 
 def _end(workload: Workload, now: int) -> int | None:
@@ -44,34 +102,6 @@ def _end(workload: Workload, now: int) -> int | None:
         return now
     reported = workload.ends_at if workload.ends_at is not None and workload.ends_at >= now else None
     return min((end for end in (reported, workload.deadline()) if end is not None), default=None)
-
-
-def _run_forward(state: State, scheduler: Scheduler, ends: list[tuple[int, str, int]]) -> dict[str, int]:
-    """`ends` is a heap of the time, the uid, and how often the workload had been evicted when that was its end."""
-    now = state.now
-    starts: dict[str, int] = {}
-    evictions: dict[str, int] = {}
-    for _ in range(_STEPS):
-        while ends and ends[0][0] <= now:
-            _, uid, count = heapq.heappop(ends)
-            if count == evictions.get(uid, 0):
-                stopping = not count and state.workloads[uid].phase is Phase.EVICTING
-                evictions[uid] = count + 1
-                scheduler.handle(events.GangStopped(uid) if stopping else events.WorkloadFinished(uid))
-        for effect in scheduler.schedule():
-            if isinstance(effect, effects.Admit):
-                starts.setdefault(effect.uid, now)
-                if (left := state.workloads[effect.uid].time_left()) is not None:
-                    heapq.heappush(ends, (now + left, effect.uid, evictions.get(effect.uid, 0)))
-            elif isinstance(effect, effects.Evict):
-                evictions[effect.uid] = evictions.get(effect.uid, 0) + 1
-                scheduler.handle(events.GangStopped(effect.uid))
-        if not scheduler.busy:
-            if not ends:
-                break
-            now = min(ends[0][0], scheduler.next_due() or ends[0][0])
-            scheduler.handle(events.TimePassed(now))
-    return starts
 
 
 def _copy(state: State, started: list[Workload], waiting: list[Workload]) -> Iterator[Event]:

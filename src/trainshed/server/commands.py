@@ -113,7 +113,8 @@ class Commands:
         listing = request.match_info["listing"]
         if listing == "jobs":
             namespace, active = request.query.get("namespace", ""), "active" in request.query
-            rows = await views.jobs(self._store, namespace, time.time(), self._desk.estimates(), active=active)
+            estimates = await self._desk.estimates()
+            rows = await views.jobs(self._store, namespace, time.time(), estimates, active=active)
             return [access.shown_job(request[USER], row) for row in rows]
         others = {"queues": views.queues, "pools": pools.listing, "nodes": views.nodes, "runtimes": views.runtimes}
         return others[listing](self._store)
@@ -140,6 +141,7 @@ class Commands:
         return access.shown_job(request[USER], views.job_detail(self._store, self._named_job(request), time.time()))
 
     async def _why(self, request: web.Request) -> object:
+        await self._desk.prepare_why(self._named_job(request))
         return access.shown_job(request[USER], self._desk.why(self._named_job(request)))
 
     async def _order(self, request: web.Request) -> object:

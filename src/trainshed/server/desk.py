@@ -145,8 +145,11 @@ class Desk:
     def why(self, job: Json) -> Json:
         return views.why(self._store, job, self._admission.why, time.time())
 
-    def estimates(self) -> Mapping[str, int | None]:
-        return self._admission.estimates()
+    async def estimates(self) -> Mapping[str, int | None]:
+        return await self._admission.estimates()
+
+    async def prepare_why(self, job: Json) -> None:
+        await self._admission.prepare_why(workload_of(self._store, job))
 
     def order(self, user: User, job: Json, verb: orders.Verb) -> None:
         """Whoever may change a job may hold it, though not write its Workload."""

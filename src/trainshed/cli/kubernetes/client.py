@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from trainshed.api import keys, kinds, submission
 from trainshed.api.errors import ApiError, Forbidden, NotFound, Unavailable
 from trainshed.api.kinds import BY_NAME, JOB_KINDS, POD, WORKLOAD, Kind
-from trainshed.api.objects import Json, labels_of, name_of, true_condition
+from trainshed.api.objects import Json, labels_of, name_of
 from trainshed.cli.client import Disconnected, Refusal
 from trainshed.cli.kubernetes import writes
 from trainshed.cli.kubernetes.policy import REFERENCES, RUNTIMES, ClusterPolicy, may_not_list
@@ -90,10 +90,10 @@ class KubernetesClient:
 
     def _estimates(self, listed: Rehearsal) -> Mapping[str, int | None]:
         """They take the whole cluster to work out, so it is read only if a job waits."""
-        if all(status.admission_of(w) or true_condition(w, status.FINISHED) for w in listed.all(WORKLOAD)):
+        if not any(map(status.is_waiting, listed.all(WORKLOAD))):
             return {}
         seen = self._wait(self._session.read(_SCHEDULER_READS))
-        return {} if _lacking(seen) else _desk(seen).estimates()
+        return {} if _lacking(seen) else self._wait(_desk(seen).estimates())
 
     def listing(self, what: str) -> list[Json]:
         view, needed = _LISTINGS[what]

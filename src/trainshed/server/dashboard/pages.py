@@ -40,8 +40,9 @@ class Line(NamedTuple):
     estimates: Mapping[str, int | None]
 
     @classmethod
-    def of(cls, admission: AdmissionController) -> Line:
-        return cls(admission.queue_positions(), admission.estimates())
+    async def of(cls, admission: AdmissionController) -> Line:
+        estimates = await admission.estimates()
+        return cls(admission.queue_positions(), estimates)
 
 
 def _colors(cluster: Cluster) -> dict[str, str]:

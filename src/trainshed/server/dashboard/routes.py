@@ -12,6 +12,7 @@ from trainshed.api.errors import ApiError, Forbidden, Unauthorized
 from trainshed.api.objects import Json
 from trainshed.cluster.interface import Cluster
 from trainshed.controllers.admission import AdmissionController
+from trainshed.controllers.workloads import workload_of
 from trainshed.server import access, views
 from trainshed.server.dashboard import pages, passes
 from trainshed.server.dashboard.pages import Line
@@ -116,13 +117,14 @@ class _Dashboard:
         return response
 
     async def overview(self, request: web.Request) -> web.Response:
-        facts = pages.overview(self._cluster, request[_USER], Line.of(self._backend.admission()), time.time())
+        line = await Line.of(self._backend.admission())
+        facts = pages.overview(self._cluster, request[_USER], line, time.time())
         return self._page(request, "overview", **facts)
 
     async def jobs(self, request: web.Request) -> web.Response:
         number = request.query.get("page", "1")
         page = max(1, int(number)) if number.isdecimal() and len(number) < 9 else 1
-        ended, line = request.query.get("show") == "ended", Line.of(self._backend.admission())
+        ended, line = request.query.get("show") == "ended", await Line.of(self._backend.admission())
         facts = await pages.jobs(self._cluster, request[_USER], line, ended, page, time.time())
         return self._page(request, "jobs", **facts)
 
@@ -131,6 +133,7 @@ class _Dashboard:
         return views.find_job(self._cluster, named["namespace"], f"{named['kind']}/{named['name']}")
 
     async def job(self, request: web.Request) -> web.Response:
+        await self._backend.admission().prepare_why(workload_of(self._cluster, self._named_job(request)))
         job, user = self._named_job(request), request[_USER]
         detail = access.shown_job(user, views.why(self._cluster, job, self._backend.admission().why, time.time()))
         is_theirs = access.controls(user, job)
