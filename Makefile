@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-cluster soak soak-cluster bench lint
+.PHONY: demo test test-cluster test-hardware soak soak-cluster bench lint
 
 demo: .venv/examples.stamp
 	$(BIN)/python examples/demo.py
@@ -18,6 +18,9 @@ test-cluster: .venv/test.stamp
 	scripts/install-mpi
 	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest -n 4 --dist loadfile --timeout 900 tests/kubernetes
+
+test-hardware: .venv/test.stamp
+	$(BIN)/pytest tests/hardware
 
 soak: .venv/test.stamp
 	$(BIN)/python -m compileall -q src

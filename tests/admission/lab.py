@@ -105,7 +105,13 @@ class Lab:
         return condition(self.get(name, of), kind)["message"]
 
     def why(self, name):
-        return self.controller.why(self.get(name)).lines
+        """It pauses only to give others a turn, which they do not get here."""
+        asking = self.controller.why(self.get(name))
+        try:
+            while True:
+                asking.send(None)
+        except StopIteration as done:
+            return done.value.lines
 
     def events(self, name):
         return [e for e in self.store.all(kinds.EVENT) if e["involvedObject"]["name"] == name]

@@ -1,4 +1,4 @@
-"""On a real NVIDIA GPU. The machine's GPUs must be idle, and `python` on the PATH must have PyTorch for CUDA."""
+"""On a real NVIDIA GPU. The machine's GPUs must be idle, and a job's `python` must have PyTorch for CUDA."""
 
 import os
 import re

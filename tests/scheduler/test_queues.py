@@ -170,3 +170,21 @@ def test_a_crowded_tree_still_starts_the_most_urgent_and_oldest_first():
     cluster.finish("hog")
 
     assert cluster.running == {"w1", "w3"}
+
+
+def test_a_borrower_can_move_to_another_queue_in_the_second_that_it_started():
+    cluster = Cluster()
+    cluster.nodes(8)
+    cluster.cohort("root", 8)
+    for name in "abz":
+        cluster.queue(name, 0)
+    cluster.submit("mover", "a", 2)
+    cluster.scheduler.preview(cluster.spec("dry", "z", 8))
+    cluster.send(events.WorkloadUpserted(cluster.spec("brief", "b", 1)))
+    cluster.finish("brief")
+
+    cluster.edit("mover", queue="b")
+    cluster.stop("mover")
+
+    assert cluster.scheduler.preview(cluster.spec("dry", "z", 8)).admission is None
+    assert cluster.world.admissions["mover"].cluster_queue == "b"

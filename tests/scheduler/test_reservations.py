@@ -418,3 +418,34 @@ def test_backfill_is_safe_once_an_edit_protects_it(queue, edit):
     assert cluster.running == {"x", "y"} and not cluster.evictions
     cluster.finish("x", "y")
     assert cluster.running == {"gang"}
+
+
+def test_an_edit_that_protects_nobody_leaves_backfill_as_it_was():
+    cluster = Cluster()
+    cluster.nodes(8)
+    cluster.cohort("root", 8)
+    cluster.queue("team", 12)
+    cluster.queue("other", 1)
+    for name, gpus in {"a": 2, "b": 3, "gang": 8}.items():
+        cluster.submit(name, "team", gpus)
+    cluster.wait(PATIENCE)
+    cluster.submit("x", "team", 1)
+    cluster.finish("a")
+
+    cluster.queue("unrelated", 0)
+    cluster.submit("y", "team", 1)
+    cluster.finish("b")
+
+    assert cluster.evicting == {"x", "y"}
+
+
+def test_a_few_estimates_in_a_long_line_follow_changes_at_once():
+    cluster = box()
+    cluster.submit("running", "team", 8, max_execution_time=1000)
+    for number in range(60):
+        cluster.submit(f"job{number:02}", "team", 8)
+    before = cluster.scheduler.estimates()["job00"]
+
+    cluster.report("running", left=100)
+
+    assert cluster.scheduler.estimates()["job00"] == cluster.now + 100 < before

@@ -49,8 +49,8 @@ _WITHOUT_SUBGROUP = (
 )
 _ELSEWHERE = (
     "Install it where root alone can write and everyone can read:\n"
-    "  sudo /usr/bin/python3 -m venv /opt/trainshed\n"
-    "  sudo /opt/trainshed/bin/pip install trainshed\n"
+    "  sudo python3.15 -m venv /opt/trainshed\n"
+    "  sudo /opt/trainshed/bin/pip install .    # in Trainshed's source folder\n"
     "  sudo /opt/trainshed/bin/trainshed install-service"
 )
 

@@ -56,7 +56,7 @@ class AdmissionController:
             for part in (self._decisions, self._waits, self._queues, self._priorities, self._watchdog):
                 group.create_task(part.run())
 
-    def why(self, workload: Json) -> Explanation:
+    async def why(self, workload: Json) -> Explanation:
         self._ledger.catch_up()
         entry = self._ledger.entries.get(uid_of(workload))
         if entry is None:
@@ -72,12 +72,9 @@ class AdmissionController:
         outlook = self._scheduler.why(uid_of(workload))
         assert outlook is not None
         told = explanation.waiting(outlook, speaker, self._priority_values())
-        return explanation.with_estimate(told, speaker, self._scheduler.estimates)
-
-    async def prepare_why(self, workload: Json | None) -> None:
-        """Most of `why` is the estimated start. Call this first where others should not have to wait for that."""
-        if workload and status.is_waiting(workload):
-            await self.estimates(uid_of(workload))
+        if not explanation.awaits_ends(outlook):
+            return told
+        return explanation.with_estimate(told, speaker, await self.estimates(uid_of(workload)))
 
     async def estimates(self, uid: str | None = None) -> Mapping[str, int | None]:
         """When the Workloads that wait should start, by uid. Others get their turn while one or all are worked out."""

@@ -29,7 +29,7 @@ class Estimates(Mapping[str, int | None]):
 
     def __init__(self, state: State, blank: Scheduler) -> None:
         self.made_at = state.now
-        self._run: Iterator[None] = iter(())
+        self._run: Iterator[bool] = iter(())
         started = [workload for workload in state.workloads.values() if workload.started]
         waiting = [workload for workload in state.workloads.values() if workload.pending]
         ends = [(end, workload.uid, 0) for workload in started if (end := _end(workload, state.now)) is not None]
@@ -37,9 +37,8 @@ class Estimates(Mapping[str, int | None]):
             too_large = len(started) + len(state.nodes.by_name) + len(state.hierarchy.queues) > MOST_PLACED
             waiting = [] if too_large else heapq.nsmallest(MOST_WAITING, waiting, key=attrgetter("rank"))
         self._starts: dict[str, int | None] = dict.fromkeys(workload.uid for workload in waiting)
-        self._most = len(waiting) if ends else 0
-        """How many starts it may come to."""
-        if self._most:
+        self._unknown = set(self._starts)
+        if ends and waiting:
             for event in _copy(state, started, waiting):
                 blank.handle(event)
             stopping = {workload.uid for workload in state.evicting}
@@ -59,16 +58,16 @@ class Estimates(Mapping[str, int | None]):
 
     @property
     def costly(self) -> bool:
-        return self._most > MANY
+        return len(self._starts) - len(self._unknown) > MANY
 
     def steps(self, uid: str | None = None) -> Iterator[None]:
         """Work out one start, or all, a little at a time. Several callers can take turns at it."""
-        while (uid is None or self._starts.get(uid, 0) is None) and next(self._run, False) is None:
+        while (uid is None or uid in self._unknown) and next(self._run, False):
             yield
 
     def _run_forward(
         self, scheduler: Scheduler, ends: list[tuple[int, str, int]], stopping: set[str], limits: dict[str, int | None]
-    ) -> Iterator[None]:
+    ) -> Iterator[bool]:
         """`ends` is a heap of the time, the uid, and how often the workload had been evicted when that was its end."""
         now = self.made_at
         evictions: dict[str, int] = {}
@@ -81,7 +80,8 @@ class Estimates(Mapping[str, int | None]):
                     scheduler.handle(events.GangStopped(uid) if stopped else events.WorkloadFinished(uid))
             for effect in scheduler.schedule():
                 if isinstance(effect, effects.Admit):
-                    if self._starts.get(effect.uid, 0) is None:
+                    if effect.uid in self._unknown:
+                        self._unknown.remove(effect.uid)
                         self._starts[effect.uid] = now
                     if (left := limits[effect.uid]) is not None:
                         heapq.heappush(ends, (now + left, effect.uid, evictions.get(effect.uid, 0)))
@@ -93,8 +93,7 @@ class Estimates(Mapping[str, int | None]):
                     break
                 now = min(ends[0][0], scheduler.next_due() or ends[0][0])
                 scheduler.handle(events.TimePassed(now))
-            yield
-        self._most = sum(start is not None for start in self._starts.values())
+            yield True
 
 
 def _end(workload: Workload, now: int) -> int | None:

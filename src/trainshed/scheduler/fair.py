@@ -46,14 +46,16 @@ class FairPass:
         """Within its own quota, it takes from borrowers whatever the shares."""
         self.flat = queue.tree.root.height == 1
         """If so, a victim in another queue lowers no share but that queue's."""
-        self._lowest = NO_SHARE
-        """A queue with less of a share is safe, whichever of its own victims the preemptor takes."""
-        if self.flat and not self.reclaims:
-            self._lowest = least_share(queue, preemptor.usage, {c: preemptor.own_victims(c) for c in queue.used})
-            if len(preemptor.short) <= 1 and len(+queue.tree.lent) == 1:
-                # Every victim then lowers its queue's share, so an equal share is safe too.
-                self._lowest = self._lowest[0], nextafter(self._lowest[1], inf)
+        self._lowest = self._lowest_exposed_share() if self.flat and not self.reclaims else NO_SHARE
         self._shares: dict[Account, Share] = {}
+
+    def _lowest_exposed_share(self) -> Share:
+        """A queue with less is safe, whichever of its own victims the preemptor takes."""
+        queue, preemptor = self.queue, self.preemptor
+        unbounded, least = least_share(queue, preemptor.usage, {c: preemptor.own_victims(c) for c in queue.used})
+        # An equal share gives way only with a victim that does not lower it.
+        every_victim_lowers = len(preemptor.short) <= 1 and queue.tree.lends_one_cell
+        return unbounded, nextafter(least, inf) if every_victim_lowers else least
 
     def fits(self) -> bool:
         return self.queue.fits(self.preemptor.usage)
@@ -184,12 +186,8 @@ class _Field:
         to_come: Mapping[Account, Iterator[tuple[Exposure, ClusterQueue]]],
     ) -> None:
         self.rest: dict[ClusterQueue, Iterator[Workload]] = {}
-        self._own, self._share, self._candidates, self._to_come = (
-            search.queue,
-            search.remembered_share,
-            candidates,
-            to_come,
-        )
+        self._own, self._share = search.queue, search.remembered_share
+        self._candidates, self._to_come = candidates, to_come
         self._heaps: dict[Account | None, list[tuple[Exposure, Workload | ClusterQueue]]] = {}
         """A queue stands in for its first candidate, which can come no earlier."""
         for cohort in to_come:

@@ -8,6 +8,7 @@ import heapq
 from bisect import bisect_left, insort
 from collections import Counter
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from trainshed.scheduler.history import History
 from trainshed.scheduler.lines import Line, Shape
@@ -104,6 +105,16 @@ class ClusterQueue(Account):
         return next(ahead, None) if self.promised else None
 
 
+class _Borrower(NamedTuple):
+    """A queue as it was when its tree indexed it."""
+
+    cohort: Account
+    place: Exposure
+    first_running: Rank | None
+    usage: list[tuple[Cell, int, int]]
+    over: list[Cell]
+
+
 class Tree:
     """The queues that lend to each other."""
 
@@ -121,52 +132,63 @@ class Tree:
         """All the usage of the queues that borrow: no preemption across queues can free more."""
         self.lowest_priority = ANYBODY
         """In that usage."""
-        self.lent: Counter[Cell] = Counter()
-        """How many queues borrow each cell."""
         self.shares: dict[ClusterQueue, Share] = {}
         """Of the queues that borrow."""
         self.by_share: dict[Account, list[tuple[Exposure, ClusterQueue]]] = {}
         """Those queues by cohort, each with the earliest place that a victim of it could have."""
         self.highest_share = NO_SHARE
         self._borrowers: list[tuple[Rank, ClusterQueue]] = []
-        self._indexed: dict[ClusterQueue, tuple[Rank | None, Exposure, list[tuple[Cell, int, int]], list[Cell]]] = {}
+        self._borrowers_of: Counter[Cell] = Counter()
+        self._indexed: dict[ClusterQueue, _Borrower] = {}
 
     def index_borrowers(self) -> None:
         """Catch up with the planned book, which must hold no what-if."""
         if not self.stale:
             return
+        # A workload that has moved from one to another would otherwise be in the index twice.
+        for queue in filter(self._indexed.__contains__, self.stale):
+            self._unindex(queue)
         for queue in self.stale:
-            if queue.parent and queue in self.shares:
-                self._unindex(queue, self.by_share[queue.parent])
             if queue.parent and not queue.inactive and queue.borrowing:
-                self._index(queue, self.by_share.setdefault(queue.parent, []))
+                self._index(queue, queue.parent)
         self.stale.clear()
         self.lowest_priority = min((min(held) for held in self.borrowed.cells.values() if held), default=ANYBODY)
         self.highest_share = max((self.shares[each[0][1]] for each in self.by_share.values() if each), default=NO_SHARE)
 
-    def _index(self, queue: ClusterQueue, siblings: list[tuple[Exposure, ClusterQueue]]) -> None:
-        first = queue.running[0].victim_rank() if queue.running else None
+    def _index(self, queue: ClusterQueue, cohort: Account) -> None:
         self.shares[queue] = share = queue.share()
-        place = exposure(share, min(queue.promised, key=Workload.victim_rank) if queue.promised else queue.running[0])
-        entries = queue.by_priority.entries()
-        over = [cell for cell in queue.used if queue.unused(cell) < 0]
-        self._indexed[queue] = first, place, entries, over
-        self.lent.update(over)
-        insort(siblings, (place, queue))
-        if first:
-            insort(self._borrowers, (first, queue))
-        for entry in entries:
-            self.borrowed.add(*entry)
+        first = min(queue.promised, key=Workload.victim_rank) if queue.promised else queue.running[0]
+        self._indexed[queue] = entry = _Borrower(
+            cohort,
+            exposure(share, first),
+            queue.running[0].victim_rank() if queue.running else None,
+            queue.by_priority.entries(),
+            [cell for cell in queue.used if queue.unused(cell) < 0],
+        )
+        insort(self.by_share.setdefault(cohort, []), (entry.place, queue))
+        if entry.first_running:
+            insort(self._borrowers, (entry.first_running, queue))
+        self._count(entry, 1)
 
-    def _unindex(self, queue: ClusterQueue, siblings: list[tuple[Exposure, ClusterQueue]]) -> None:
+    def _unindex(self, queue: ClusterQueue) -> None:
         del self.shares[queue]
-        first, place, entries, over = self._indexed.pop(queue)
-        self.lent.subtract(over)
-        del siblings[bisect_left(siblings, (place,))]
-        if first:
-            del self._borrowers[bisect_left(self._borrowers, (first,))]
-        for cell, priority, amount in entries:
-            self.borrowed.add(cell, priority, -amount)
+        entry = self._indexed.pop(queue)
+        siblings = self.by_share[entry.cohort]
+        del siblings[bisect_left(siblings, (entry.place,))]
+        if entry.first_running:
+            del self._borrowers[bisect_left(self._borrowers, (entry.first_running,))]
+        self._count(entry, -1)
+
+    def _count(self, entry: _Borrower, sign: int) -> None:
+        for cell, priority, amount in entry.usage:
+            self.borrowed.add(cell, priority, sign * amount)
+        for cell in entry.over:
+            self._borrowers_of[cell] += sign
+
+    @property
+    def lends_one_cell(self) -> bool:
+        """If so, that cell alone decides every share."""
+        return len(+self._borrowers_of) == 1
 
     def borrowing_workloads(self, reach: int, wanted: Callable[[ClusterQueue], bool]) -> Iterator[Workload]:
         """The running workloads of borrowing queues in victim order, each queue's for as long as it is `wanted`.

@@ -93,14 +93,19 @@ class Reservation:
 
     def could_evict(self, spec: WorkloadSpec, queue: ClusterQueue, usage: Usage) -> bool:
         """Whether a workload is preemptible already, as it would be with `usage` more charged to its queue."""
-        policy, gang = self.queue.spec.preemption, self.workload.spec
-        if queue.spec.limits.min_run_time:
-            return False
-        if queue is self.queue and allows(policy.within_queue, gang, spec):
-            return True
+        return self._outranks(spec, queue) or (self._could_reclaim(spec, queue) and self._borrows(queue, usage))
+
+    def _outranks(self, spec: WorkloadSpec, queue: ClusterQueue) -> bool:
+        policy, protected = queue.spec.preemption, queue.spec.limits.min_run_time
+        return queue is self.queue and not protected and allows(policy.within_queue, self.workload.spec, spec)
+
+    def _could_reclaim(self, spec: WorkloadSpec, queue: ClusterQueue) -> bool:
+        """Whenever that queue borrows."""
+        gang = self.workload.spec
         return (
-            allows(policy.reclaim, gang, spec)
-            and self._borrows(queue, usage)
+            queue.tree is self.queue.tree
+            and not queue.spec.limits.min_run_time
+            and allows(self.queue.spec.preemption.reclaim, gang, spec)
             and any(queue.ceiling(cell) > queue.quota.get(cell, 0) for cell in self.usage)
             and any(q is not queue and allows(q.spec.preemption.reclaim, gang, spec) for q in self._lenders)
         )
@@ -113,7 +118,9 @@ class Reservation:
 
     def note_edits(self) -> None:
         """Queues have changed, and may now protect what they did not."""
-        self.backfill = {w: None for w in self.backfill if self.could_evict(w.spec, w.queue, {})}
+        self.backfill = {
+            w: None for w in self.backfill if self._outranks(w.spec, w.queue) or self._could_reclaim(w.spec, w.queue)
+        }
 
     def note_stop(self, workload: Workload) -> None:
         self.backfill.pop(workload, None)

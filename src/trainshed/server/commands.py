@@ -141,8 +141,7 @@ class Commands:
         return access.shown_job(request[USER], views.job_detail(self._store, self._named_job(request), time.time()))
 
     async def _why(self, request: web.Request) -> object:
-        await self._desk.prepare_why(self._named_job(request))
-        return access.shown_job(request[USER], self._desk.why(self._named_job(request)))
+        return access.shown_job(request[USER], await self._desk.why(self._named_job(request)))
 
     async def _order(self, request: web.Request) -> object:
         job = self._named_job(request)

@@ -142,14 +142,11 @@ class Desk:
                 raise Refused(faults)
         return [results[index] for index in sorted(results)]
 
-    def why(self, job: Json) -> Json:
-        return views.why(self._store, job, self._admission.why, time.time())
+    async def why(self, job: Json) -> Json:
+        return await views.why(self._store, job, self._admission.why, time.time())
 
     async def estimates(self) -> Mapping[str, int | None]:
         return await self._admission.estimates()
-
-    async def prepare_why(self, job: Json) -> None:
-        await self._admission.prepare_why(workload_of(self._store, job))
 
     def order(self, user: User, job: Json, verb: orders.Verb) -> None:
         """Whoever may change a job may hold it, though not write its Workload."""

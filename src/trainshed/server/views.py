@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 
 import msgspec
@@ -136,12 +136,12 @@ def job_detail(cluster: Cluster, job: Json, now: float) -> Json:
     }
 
 
-def why(cluster: Cluster, job: Json, explain: Callable[[Json], Explanation], now: float) -> Json:
+async def why(cluster: Cluster, job: Json, explain: Callable[[Json], Awaitable[Explanation]], now: float) -> Json:
     detail = job_detail(cluster, job, now)
     workload = workload_of(cluster, job)
     if detail["state"] != "Queued" or (workload and status.admission_of(workload)):
         return detail | {"explanation": None}
-    told = explain(workload) if workload else explanation.plain(detail["message"] or _NOT_TAKEN)
+    told = await explain(workload) if workload else explanation.plain(detail["message"] or _NOT_TAKEN)
     return detail | {"explanation": told}
 
 

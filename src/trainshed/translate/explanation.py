@@ -1,7 +1,7 @@
 """What `trainshed why` and `trainshed run --dry-run` say."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import assert_never
 
 from msgspec import Struct, structs
@@ -56,15 +56,13 @@ def waiting(outlook: Outlook, speaker: Speaker, priorities: Mapping[str, int], *
     return Explanation(lines[0], lines, outlook.admission is not None, victims, outlook, speaker.names)
 
 
-def with_estimate(
-    told: Explanation, speaker: Speaker, estimates: Callable[[], Mapping[str, int | None]]
-) -> Explanation:
-    """`estimates` is costly, and is called only for a workload that waits for others to end."""
-    if told.outlook is None or told.outlook.wait not in _IN_LINE:
-        return told
-    if isinstance(told.outlook.reason, AwaitingMachines):  # Which no job's end brings any nearer.
-        return told
-    known, uid = estimates(), speaker.spec.uid
+def awaits_ends(outlook: Outlook) -> bool:
+    """Whether it waits for other jobs to end, which brings no machine any nearer."""
+    return outlook.wait in _IN_LINE and not isinstance(outlook.reason, AwaitingMachines)
+
+
+def with_estimate(told: Explanation, speaker: Speaker, known: Mapping[str, int | None]) -> Explanation:
+    uid = speaker.spec.uid
     start = known.get(uid)
     if start is not None:
         line = f"Estimated start: in {duration.render(start - speaker.now)}, by time limits and reported progress."

@@ -51,10 +51,6 @@ def admission_of(workload: Json) -> Json | None:
     return admission
 
 
-def is_waiting(workload: Json) -> bool:
-    return not (admission_of(workload) or true_condition(workload, FINISHED))
-
-
 def gpus_in(admission: Json) -> int:
     amounts = (dig(entry, "resourceUsage", keys.GPU, default=0) for entry in admission["podSetAssignments"])
     return sum(quantity.parse(amount, keys.GPU) for amount in amounts)

@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from trainshed.api import keys, kinds, submission
 from trainshed.api.errors import ApiError, Forbidden, NotFound, Unavailable
 from trainshed.api.kinds import BY_NAME, JOB_KINDS, POD, WORKLOAD, Kind
-from trainshed.api.objects import Json, labels_of, name_of
+from trainshed.api.objects import Json, labels_of, name_of, true_condition
 from trainshed.cli.client import Disconnected, Refusal
 from trainshed.cli.kubernetes import writes
 from trainshed.cli.kubernetes.policy import REFERENCES, RUNTIMES, ClusterPolicy, may_not_list
@@ -90,7 +90,7 @@ class KubernetesClient:
 
     def _estimates(self, listed: Rehearsal) -> Mapping[str, int | None]:
         """They take the whole cluster to work out, so it is read only if a job waits."""
-        if not any(map(status.is_waiting, listed.all(WORKLOAD))):
+        if all(status.admission_of(w) or true_condition(w, status.FINISHED) for w in listed.all(WORKLOAD)):
             return {}
         seen = self._wait(self._session.read(_SCHEDULER_READS))
         return {} if _lacking(seen) else self._wait(_desk(seen).estimates())
@@ -127,7 +127,7 @@ class KubernetesClient:
             told = explanation.plain(detail["message"] or "It is waiting.", f"No more can be said: {lacking}; {_ASK}.")
             return detail | {"explanation": msgspec.to_builtins(told)}
         self._own_up_to_pods(seen)
-        answer: Json = msgspec.to_builtins(_desk(seen).why(job))
+        answer: Json = msgspec.to_builtins(self._wait(_desk(seen).why(job)))
         return answer
 
     def order(self, verb: str, name: str) -> Json:

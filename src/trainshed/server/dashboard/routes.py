@@ -12,7 +12,6 @@ from trainshed.api.errors import ApiError, Forbidden, Unauthorized
 from trainshed.api.objects import Json
 from trainshed.cluster.interface import Cluster
 from trainshed.controllers.admission import AdmissionController
-from trainshed.controllers.workloads import workload_of
 from trainshed.server import access, views
 from trainshed.server.dashboard import pages, passes
 from trainshed.server.dashboard.pages import Line
@@ -133,9 +132,9 @@ class _Dashboard:
         return views.find_job(self._cluster, named["namespace"], f"{named['kind']}/{named['name']}")
 
     async def job(self, request: web.Request) -> web.Response:
-        await self._backend.admission().prepare_why(workload_of(self._cluster, self._named_job(request)))
         job, user = self._named_job(request), request[_USER]
-        detail = access.shown_job(user, views.why(self._cluster, job, self._backend.admission().why, time.time()))
+        detail = await views.why(self._cluster, job, self._backend.admission().why, time.time())
+        detail = access.shown_job(user, detail)
         is_theirs = access.controls(user, job)
         facts = pages.job(detail, request.query.get("pod"), time.time())
         logs = {}
