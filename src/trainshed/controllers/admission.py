@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Callable, Mapping
+from itertools import batched
 from typing import NoReturn
 
 from trainshed.api.configuration import Configuration
@@ -27,6 +28,8 @@ from trainshed.translate.explanation import Explanation
 
 OBJECTS_PER_TURN = 1000
 """How many changed objects are read before the event loop gets a turn."""
+ESTIMATE_STEPS_PER_TURN = 8
+"""A step takes a millisecond or two, so this is about as long as other workers' turns."""
 
 
 class AdmissionController:
@@ -80,7 +83,7 @@ class AdmissionController:
         """When the Workloads that wait should start, by uid. Others get their turn while one or all are worked out."""
         self._ledger.catch_up()
         estimates = self._scheduler.estimates()
-        for _ in estimates.steps(uid):
+        for _ in batched(estimates.steps(uid), ESTIMATE_STEPS_PER_TURN, strict=False):
             await asyncio.sleep(0)
         return estimates
 
