@@ -46,6 +46,6 @@ async def test_the_overview_says_who_lends_what_is_borrowed(lab, lenders, expect
     await lab.start(flavor(), lenders, queue("borrower", 0, cohortName="lab"), workload("j", "borrower", 4))
     assert lab.running == {"j"}
 
-    shown = pages.overview(lab.store, User("ada", 0, admin=True), pages.Line.of(lab.controller), lab.clock())
+    shown = pages.overview(lab.store, User("ada", 0, admin=True), await pages.Line.of(lab.controller), lab.clock())
 
     assert lent(shown["tree"]) == expected | {"borrower": 0}
