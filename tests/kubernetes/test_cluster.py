@@ -230,3 +230,20 @@ async def test_a_client_certificate_is_presented(tmp_path):
         (tmp_path / "config").write_text(json.dumps(config))
         async with Connection(credentials.load(str(tmp_path / "config"), "mine")) as connection:
             assert ["DNS", "localhost"] in (await connection.request("GET", "/"))["names"]
+
+
+async def test_an_object_that_another_removes_in_the_middle_of_its_deletion_is_gone(cache, note, monkeypatch):
+    """The API server answers so when its garbage collector wins the race for a pod that has no node."""
+    made, request = await cache.create(CONFIG_MAP, note), cache.connection.request
+
+    async def overtaken(*arguments):
+        await request(*arguments)
+        last = {name: value for name, value in made["metadata"].items() if name != "resourceVersion"}
+        return made | {
+            "metadata": last | {"deletionTimestamp": "2027-01-01T00:00:00Z", "deletionGracePeriodSeconds": 0}
+        }
+
+    monkeypatch.setattr(cache.connection, "request", overtaken)
+    await cache.delete(CONFIG_MAP, made)
+
+    assert not cache.all(CONFIG_MAP)

@@ -109,7 +109,8 @@ class KubernetesCluster(Cluster):
             reply = await self.connection.request("DELETE", self._path(kind, obj), options)
         except NotFound, Conflict:
             reply = {"kind": "Status"}
-        if reply["kind"] != "Status" and is_deleting(reply):
+        # If someone else removes it in the middle of this request, the reply is its last state, without a version.
+        if reply["kind"] != "Status" and is_deleting(reply) and "resourceVersion" in reply["metadata"]:
             self._take_reply(kind, reply)
         else:
             self._bury(kind, obj)
