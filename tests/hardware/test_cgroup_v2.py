@@ -26,7 +26,7 @@ def shed(tmp_path):
             shed.prefix = []
             yield shed
     finally:
-        cgroups.remove([unit])
+        eventually(lambda: cgroups.remove([unit]) or not unit.exists(), "its processes to go")
 
 
 def test_a_job_is_held_to_its_memory_and_told_so(shed):

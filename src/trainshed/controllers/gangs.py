@@ -269,7 +269,8 @@ class GangController:
             and not lifecycle.unused_admission(record, scene.workload)
         ):
             delay = lifecycle.backoff(record)
-            released = status.released(scene.workload, scene.now, scene.now + delay if delay else None)
+            gone_at = record.attempts[-1].ended if record.attempts else None
+            released = status.released(scene.workload, scene.now, scene.now + delay if delay else None, gone_at=gone_at)
             await self._cluster.update_status(WORKLOAD, released)
 
     async def _edit_status(self, workload: Json, edit: Callable[[Json], Json]) -> None:

@@ -128,7 +128,16 @@ def _advance_attempt(record: Record, attempt: Attempt, scene: Scene) -> Attempt:
         # Kubernetes gives whole seconds, so a pod that we stopped can tie with the one that failed.
         was_stopped = dig(scene.pods[verdict.pod], "status", "reason") == "DeadlineExceeded"
         ending = ending if was_stopped else replace(verdict, at=ending.at)
-    return replace(attempt, ending=ending, ended=scene.now)
+    return replace(attempt, ending=ending, ended=_gone_at(attempt, scene))
+
+
+def _gone_at(attempt: Attempt, scene: Scene) -> float:
+    """Now, unless its pods ended while nobody watched. Kubernetes rounds their times down to the second."""
+    containers = (each for pod in scene.pods.values() for each in container_statuses(pod))
+    exits = [dig(each, "state", "terminated", "finishedAt") for each in containers]
+    if not (exits and all(exits)) or len(scene.pods) < attempt.pods:
+        return scene.now
+    return min(scene.now, max(attempt.started, max(map(seconds_of, exits)) + 1))
 
 
 def _verdict(record: Record, attempt: Attempt, scene: Scene) -> Ending | None:
@@ -156,8 +165,11 @@ def _verdict(record: Record, attempt: Attempt, scene: Scene) -> Ending | None:
         what = "ran out of memory and was killed; ask for more, as with `trainshed run --memory`"
     elif explained := dig(pod, "status", "message"):
         what = f"{'was lost' if cause == 'Lost' else 'could not run'}: {explained}"
+    elif cause == "Terminated":
+        what = "was stopped from outside, as at a shutdown"
     else:
-        what = f"exited with code {verdict.exit_code}" + (f" ({cause})" if cause else "")
+        what = "failed" if verdict.exit_code is None else f"exited with code {verdict.exit_code}"
+        what += f" ({cause})" if cause else ""
     ending = Ending(Outcome.FAILED, scene.now, f"rank {rank} {what}", verdict.reason, rank=rank, pod=name_of(pod))
     if taken or (cause or "").startswith((*_NODE_AT_FAULT, _YUNIKORN_GAVE_UP)):
         return replace(ending, outcome=Outcome.WITHDRAWN)

@@ -156,13 +156,13 @@ def backed_off(workload: Json, until: float) -> Json:
     return with_status(workload, requeueState=state)
 
 
-def released(workload: Json, now: float, requeue_at: float | None = None) -> Json:
+def released(workload: Json, now: float, requeue_at: float | None = None, *, gone_at: float | None = None) -> Json:
     """Give the admission back once the pods are gone: after an eviction, or to retry, not before `requeue_at`."""
     if admission_of(workload) is None:
         return workload
     reason = eviction_reason(workload) or _RETRY
     message = "The gang will start again" if reason == _RETRY else message_of(workload, EVICTED)
-    ran = past_execution_time(workload) + max(0, int(now - (since(workload, ADMITTED) or now)))
+    ran = past_execution_time(workload) + max(0, int((gone_at or now) - (since(workload, ADMITTED) or now)))
     workload = with_status(
         without(workload, MAKING_ROOM),
         admission=None,
