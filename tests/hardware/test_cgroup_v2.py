@@ -37,7 +37,7 @@ def test_a_job_is_held_to_its_memory_and_told_so(shed):
 
 
 def test_a_job_is_held_to_its_cpu(shed):
-    spin = "import time; s = time.monotonic()\nwhile time.process_time() < 0.3: pass\nprint(time.monotonic() - s)"
+    spin = "import os; a = os.times()\nwhile (b := os.times()).user < a.user + 0.3: pass\nprint(b.elapsed - a.elapsed)"
     spinner = {"name": "main", "command": [sys.executable, "-S", "-c", spin], "resources": {"limits": {"cpu": "100m"}}}
 
     shed.apply(job("spinner", spinner))
