@@ -281,19 +281,17 @@ def test_a_job_that_saves_when_the_machine_shuts_down_is_requeued_at_no_cost(she
 
 
 def test_the_time_that_a_machine_is_off_is_not_charged_to_the_job_that_it_stopped(shed):
-    shed.submit("paused", counted("paused", "[ $TRAINSHED_ATTEMPT = 1 ] && exit; sleep 600"), "--time", "1h")
+    shed.submit("paused", counted("paused", "[ $TRAINSHED_ATTEMPT = 1 ] && exit; sleep 600"), "--time", "15s")
     supervisor = psutil.Process(int(starts(shed, "paused")[0])).ppid()
     shed.kill()
     os.kill(supervisor, signal.SIGTERM)
     eventually(lambda: not is_alive(supervisor))
     stopped = time.time()
-    time.sleep(3)
+    time.sleep(15)
 
     first, _ = shed.serve(*OPTIONS).until("paused", "Succeeded")["attempts"]
 
     assert seconds_of(first["ended"]) <= stopped + 1
-    [workload] = shed.api().get(WORKLOAD.path("default")).json()["items"]
-    assert workload["status"]["accumulatedPastExecutionTimeSeconds"] <= stopped + 3 - seconds_of(first["started"])
 
 
 def test_v6_a_stored_job_that_cannot_be_read_fails_alone(tmp_path):

@@ -8,9 +8,10 @@ from collections.abc import Callable
 
 from trainshed.api import duration
 from trainshed.api.errors import BadRequest, Forbidden, Invalid
-from trainshed.api.kinds import WORKLOAD
+from trainshed.api.kinds import POD, WORKLOAD
 from trainshed.api.objects import Json, seconds_of, true_condition, uid_of
 from trainshed.api.placement import with_placement
+from trainshed.controllers import lifecycle
 from trainshed.controllers.ledger import Entry, Grant, Ledger
 from trainshed.controllers.readiness import ReadinessGate
 from trainshed.controllers.rush import Rush
@@ -136,6 +137,9 @@ class DecisionWriter:
             over = status.eviction_reason(latest) or true_condition(latest, status.FINISHED)
             if entry.eviction is not eviction or over or status.admission_of(latest) is None:
                 return None
+            pods = self._cluster.owned_by(uid_of(latest), POD) if isinstance(eviction.cause, effects.OutOfTime) else ()
+            if pods and lifecycle.was_shut_down(latest, pods):
+                return None  # It is about to be released, with the time that it really ran.
             return eviction.onto(latest, self._ledger.clock())
 
         written = await self._cluster.modify(WORKLOAD, entry.obj, evict, status=True)

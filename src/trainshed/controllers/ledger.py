@@ -173,12 +173,12 @@ class Ledger:
             entry.grant, entry.holds, entry.refusal = None, True, ""
         elif (entry.grant and not entry.grant.suits(obj)) or (entry.holds and stored is None):
             # A write that is under way carries an older version than this one, and so can only conflict.
-            self._release(entry)
+            self._release(entry, status.past_execution_time(obj) if entry.holds and workloads.is_ours(obj) else 0)
 
-    def _release(self, entry: Entry) -> None:
+    def _release(self, entry: Entry, executed: int = 0) -> None:
         entry.grant = entry.eviction = None
         entry.holds = entry.evicting = False
-        self._tell(events.GangStopped(uid_of(entry.obj)))
+        self._tell(events.GangStopped(uid_of(entry.obj), executed=executed or None))
 
     def _read(self, entry: Entry, obj: Json) -> None:
         if entry.spec and not entry.fault and _shape(obj) == _shape(entry.obj):

@@ -20,7 +20,7 @@ from trainshed.api import duration, keys
 from trainshed.api.objects import Json, annotations_of, dig, is_deleting, labels_of, name_of, seconds_of, true_condition
 from trainshed.api.placement import placement_of
 from trainshed.api.pods import container_statuses, has_ended
-from trainshed.api.record import Attempt, Ending, Outcome, Record, State
+from trainshed.api.record import Attempt, Ending, Outcome, Record, State, record_of
 from trainshed.controllers import stalls
 from trainshed.jobs import Assessment, Failed, Gang, Retry
 from trainshed.translate import status
@@ -28,7 +28,8 @@ from trainshed.translate import status
 LONGEST_BACKOFF = 60.0
 
 _FINAL_STATES = {Outcome.SUCCEEDED: State.SUCCEEDED, Outcome.CANCELLED: State.CANCELLED}
-_NODE_AT_FAULT = ("Terminated", "NodeShutdown", "UnexpectedAdmissionError", "NodeAffinity", "OutOf")
+_SHUT_DOWN = "Terminated"
+_NODE_AT_FAULT = (_SHUT_DOWN, "NodeShutdown", "UnexpectedAdmissionError", "NodeAffinity", "OutOf")
 """How pod status reasons begin: the machine is shutting down, or could not give the pod what was planned."""
 _YUNIKORN_GAVE_UP = "ResourceReservationTimeout"
 
@@ -165,7 +166,7 @@ def _verdict(record: Record, attempt: Attempt, scene: Scene) -> Ending | None:
         what = "ran out of memory and was killed; ask for more, as with `trainshed run --memory`"
     elif explained := dig(pod, "status", "message"):
         what = f"{'was lost' if cause == 'Lost' else 'could not run'}: {explained}"
-    elif cause == "Terminated":
+    elif cause == _SHUT_DOWN:
         what = "was stopped from outside, as at a shutdown"
     else:
         what = "failed" if verdict.exit_code is None else f"exited with code {verdict.exit_code}"
@@ -249,6 +250,15 @@ def unused_admission(record: Record, workload: Json) -> str | None:
     placement = placement_of(workload)
     used = record.attempts[-1].admission if record.attempts else None
     return placement.id if placement and placement.id != used else None
+
+
+def was_shut_down(workload: Json, pods: Collection[Json]) -> bool:
+    """Whether its admission's gang has stopped with its machine, which is then no time to count against it."""
+    record = record_of(workload)
+    if not record.attempts or unused_admission(record, workload):
+        return False
+    last = [pod for pod in pods if labels_of(pod).get(keys.ATTEMPT) == str(record.attempts[-1].number)]
+    return all(map(has_ended, last)) and any(dig(pod, "status", "reason") == _SHUT_DOWN for pod in last)
 
 
 def _state(record: Record, scene: Scene) -> State:

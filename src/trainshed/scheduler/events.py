@@ -133,6 +133,8 @@ class GangStopped(Struct, frozen=True):
     uid: str
     attempt: int | None = None
     """If given, the event is ignored unless it is that of the current admission."""
+    executed: int | None = None
+    """Its seconds over all admissions, where they are known better: it may have stopped long before this is told."""
 
 
 class WorkloadFinished(Struct, frozen=True):

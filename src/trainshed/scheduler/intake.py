@@ -235,8 +235,8 @@ def _on_stopped(state: State, event: events.GangStopped) -> None:
         return
     if workload.evicted_for is None:
         state.displaced.clear()
-    ran = max(0, state.now - workload.admission.at)
-    workload.executed = max(workload.executed + ran, workload.spec.past_execution_time)
+    counted = workload.executed + max(0, state.now - workload.admission.at)
+    workload.executed = max(counted if event.executed is None else event.executed, workload.spec.past_execution_time)
     workload.waiting_since, workload.saved_at, workload.ends_at = state.now, None, None
     state.release(workload)
     if workload.latest is not workload.spec:
