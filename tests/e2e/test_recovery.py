@@ -8,12 +8,13 @@ import signal
 import sqlite3
 import subprocess
 import time
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 
 import psutil
 import pytest
 from msgspec.structs import replace
 
+from tests.node import pods
 from tests.shed import eventually, is_alive, opened
 from trainshed.api import keys
 from trainshed.api.kinds import CLUSTER_QUEUE, POD, TRAIN_JOB, WORKLOAD
@@ -280,18 +281,51 @@ def test_a_job_that_saves_when_the_machine_shuts_down_is_requeued_at_no_cost(she
     assert job["attempts"][0]["message"] == "rank 0 was stopped from outside, as at a shutdown"
 
 
-def test_the_time_that_a_machine_is_off_is_not_charged_to_the_job_that_it_stopped(shed):
-    shed.submit("paused", counted("paused", "[ $TRAINSHED_ATTEMPT = 1 ] && exit; sleep 600"), "--time", "15s")
-    supervisor = psutil.Process(int(starts(shed, "paused")[0])).ppid()
+def shut_down(pids):
+    """As systemd does it: these jobs' processes and their supervisors all get SIGTERM at one moment."""
+    processes = [process for job in map(psutil.Process, pids) for process in (job.parent(), job)]
+    for signum in (signal.SIGSTOP, signal.SIGTERM):
+        for process in processes:
+            process.send_signal(signum)
+    for process in reversed(processes):
+        with suppress(psutil.NoSuchProcess):
+            process.send_signal(signal.SIGCONT)
+        time.sleep(0.05)  # The job is the quicker to go.
+    eventually(lambda: not any(is_alive(process.pid) for process in processes))
+
+
+def test_the_time_that_a_machine_is_off_is_not_charged_to_the_jobs_that_it_stopped(shed):
+    def script(name):
+        return counted(name, f"[ -e {shed.folder}/rebooted ] || exec sleep 600")
+
+    early = pods.job(
+        "early", pods.container("true"), initContainers=[pods.container(f"cd {shed.folder}; {script('early')}", "init")]
+    )
+    early["metadata"]["labels"] = {keys.MAX_EXEC_TIME: "15"}
+    shed.apply(json.loads(json.dumps(early).replace("$$", "$$$$")))
+    shed.submit("paused", script("paused"), "--time", "15s")
+    pids = [int(starts(shed, name)[0]) for name in ("early", "paused")]
     shed.kill()
-    os.kill(supervisor, signal.SIGTERM)
-    eventually(lambda: not is_alive(supervisor))
+    shut_down(pids)
     stopped = time.time()
     time.sleep(15)
+    shed.touch("rebooted")
 
-    first, _ = shed.serve(*OPTIONS).until("paused", "Succeeded")["attempts"]
+    shed.serve(*OPTIONS)
 
-    assert seconds_of(first["ended"]) <= stopped + 1
+    for name in ("early", "paused"):
+        first, _ = shed.until(name, "Succeeded", retries=0)["attempts"]
+        assert seconds_of(first["ended"]) <= stopped + 1
+
+
+def test_the_time_that_a_shells_child_takes_to_save_is_charged(shed):
+    saver = "trap 'sleep 3; exit' TERM; echo > ready; sleep 600 & wait"
+    shed.submit("wrapped", f'sh -c "{saver}"; echo done')
+    shed.read("ready")
+
+    shed("hold", "wrapped")
+
+    assert shed.until("wrapped", "Held")["run_time_s"] >= 3
 
 
 def test_v6_a_stored_job_that_cannot_be_read_fails_alone(tmp_path):

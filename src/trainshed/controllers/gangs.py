@@ -91,6 +91,7 @@ class GangController:
         self._queue = WorkQueue(self._reconcile)
         self._rendered: dict[Key, _Rendered] = {}
         self._kinds = {kind.name for kind in kinds}
+        self._started = 0.0
         cluster.subscribe(NODE, self._on_node)
         cluster.subscribe(WORKLOAD, self._on_workload)
         cluster.subscribe(POD, self._on_pod)
@@ -98,6 +99,7 @@ class GangController:
             cluster.subscribe(kind, self._on_job)
 
     async def run(self) -> None:
+        self._started = self._clock()
         await self._queue.run()
 
     def _on_node(self, change: Change) -> None:
@@ -198,7 +200,7 @@ class GangController:
                 gang, fault = None, fault_in(job, error)
         start_by = {name: at for name, pod in pods.items() if (at := self._site.start_deadline(pod)) is not None}
         lost = self._lost_nodes(workload, pods.values()) if attempt else set()
-        return Scene(workload, gang, fault, planned, pods, self._clock(), lost, start_by)
+        return Scene(workload, gang, fault, planned, pods, self._clock(), lost, start_by, self._started)
 
     def _lost_nodes(self, workload: Json, pods: Collection[Json]) -> set[str]:
         """From the placement, since a node's pods go with it."""

@@ -49,6 +49,8 @@ class Scene:
     """Nodes that the current attempt needs, and that no longer answer."""
     start_by: Mapping[str, float] = field(default_factory=dict)
     """For each pod that is waiting to start, when to give up on it."""
+    watched_since: float = 0
+    """When this controller started."""
 
     @cached_property
     def assessment(self) -> Assessment | None:
@@ -133,12 +135,20 @@ def _advance_attempt(record: Record, attempt: Attempt, scene: Scene) -> Attempt:
 
 
 def _gone_at(attempt: Attempt, scene: Scene) -> float:
-    """Now, unless its pods ended while nobody watched. Kubernetes rounds their times down to the second."""
-    containers = (each for pod in scene.pods.values() for each in container_statuses(pod))
-    exits = [dig(each, "state", "terminated", "finishedAt") for each in containers]
+    """Now, unless its pods ended while nobody watched.
+
+    Their own times are the worse guide: a node's clock may be wrong, and a container's children may outlive it.
+    """
+    exits = [
+        dig(container, "state", "terminated", "finishedAt")
+        for pod in scene.pods.values()
+        for container in container_statuses(pod)
+        if "waiting" not in container.get("state", {}) or dig(pod, "status", "reason") != _SHUT_DOWN
+    ]
     if not (exits and all(exits)) or len(scene.pods) < attempt.pods:
         return scene.now
-    return min(scene.now, max(attempt.started, max(map(seconds_of, exits)) + 1))
+    last = max(attempt.started, max(map(seconds_of, exits)) + 1)  # Kubernetes rounds down to the second.
+    return last if last < scene.watched_since else scene.now
 
 
 def _verdict(record: Record, attempt: Attempt, scene: Scene) -> Ending | None:

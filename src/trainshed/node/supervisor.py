@@ -62,7 +62,7 @@ class Supervisor:
         self._terminal: int | None = None
         self._typist: socket.socket | None = None
         self._warned: set[str] = set()
-        self._changed = False
+        self._changed = self._shutting_down = False
 
     def run(self) -> None:
         adopt_orphans()
@@ -99,8 +99,8 @@ class Supervisor:
     def _listen(self) -> None:
         readable, writable = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(writable, warn_on_full_buffer=False)
-        for signum in (signal.SIGCHLD, signal.SIGTERM):
-            signal.signal(signum, lambda *_: None)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_shutting_down", True))
         self._watch(readable, partial(self._on_signal, readable))
         self._watch(self._listener, self._on_connection)
 
@@ -108,8 +108,12 @@ class Supervisor:
         self._selector.register(source, selectors.EVENT_READ, handler)
 
     def _on_signal(self, pipe: int) -> None:
-        # The machine is shutting down. A job that saves and exits 0 now has not finished.
-        if signal.SIGTERM in os.read(pipe, 1024):
+        self._shutting_down |= signal.SIGTERM in os.read(pipe, 1024)
+        self._heed_shutdown()
+
+    def _heed_shutdown(self) -> None:
+        """A job that is killed now has not failed, and one that saves and exits 0 has not finished."""
+        if self._shutting_down:
             self._stop("Terminated", self._plan.grace)
 
     def _on_connection(self) -> None:
@@ -286,6 +290,7 @@ class Supervisor:
                 on_exit(code if code >= 0 else 128 - code)
 
     def _exited(self, container: Container, code: int) -> None:
+        self._heed_shutdown()  # A shutdown signals every process at once, so the job may be quicker than we are.
         run = self._report.runs[container.name]
         run.finished, run.exit_code = time.time(), code
         run.out_of_memory = code != 0 and container.cgroup.ran_out_of_memory()
